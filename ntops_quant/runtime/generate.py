@@ -1,0 +1,98 @@
+"""Turns an arrangement/application pair into Triton source.
+
+This stands in for `ninetoothed.make`, which needs a GPU driver, computes offsets in 32 bits,
+shares state between threads, and trusts half-written files in its cache.
+"""
+
+import ast
+import functools
+import inspect
+import operator
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+from ninetoothed import Symbol, Tensor, generation
+from ninetoothed.language import attribute, call
+
+_LOCK = threading.Lock()
+
+# A program lets the next kernel be scheduled early, and touches no memory until the last is done.
+_DEPENDENT_LAUNCH = """
+triton.language.extra.cuda.gdc_wait()
+triton.language.extra.cuda.gdc_launch_dependents()
+"""
+
+
+def generate(
+    name: str,
+    arrangement: Callable[..., Sequence[Tensor]],
+    application: Callable[..., Any],
+    tensors: Sequence[Tensor],
+    *,
+    warps: int,
+    stages: int,
+    dependent_launch: bool,
+) -> str:
+    """Return a module that defines the Triton kernel `name` and its caller `launch_<name>`."""
+    parameters = inspect.signature(application).parameters
+    generator = _Generator(_DEPENDENT_LAUNCH if dependent_launch else "")
+
+    # The source stays in memory, so no file can be stale. Triton caches the machine code.
+    with _LOCK, mock.patch.object(generation, "cache_source", str):
+        application.__annotations__ = dict(zip(parameters, arrangement(*tensors), strict=True))
+
+        return generator(application, "torch", name, warps, stages, None, False)
+
+
+class _Generator(generation.CodeGenerator):
+    def __init__(self, prologue: str) -> None:
+        # The base class only reads the driver's limits here, for the tuning that we turn off.
+        ast.NodeTransformer.__init__(self)
+        self._prologue = prologue
+
+    def _generate_autotune(self, params: list[str], meta: list[str]) -> None:
+        return None
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.FunctionDef:
+        node = super().visit_FunctionDef(node)
+        node.body[:0] = ast.parse(self._prologue).body
+
+        # Triton would compile anew for a token count of 1, a multiple of 16, and any other.
+        scalars = {tensor.source.name for tensor in self._args if tensor.ndim == 0}
+        counts = [
+            parameter.arg
+            for parameter in node.args.args
+            if parameter.annotation is None
+            and (parameter.arg in scalars or Tensor.size_pattern().fullmatch(parameter.arg))
+        ]
+        node.decorator_list = [Symbol(f"jit(do_not_specialize={counts})").node]
+
+        return node
+
+    @staticmethod
+    def _generate_overall_offsets_and_mask(
+        tensor: Tensor, indices: Sequence[Symbol]
+    ) -> tuple[Symbol, Symbol]:
+        """Widen each index to 64 bits where it meets its stride; masks stay in 32."""
+        offsets, mask = _Generator._generate_offsets_and_mask(tensor, list(indices))
+        overall = sum(
+            call("cast", offset, attribute("int64")) * Symbol(tensor.source.stride_string(dim))
+            for dim, offset in enumerate(offsets)
+        )
+        tensor._last_generated_offsets = offsets
+        tensor._last_generated_overall_offsets = overall
+
+        # Each step of an arrangement repeats the conditions of the step before it.
+        conditions = {ast.unparse(term): Symbol(term) for term in _conditions(mask.node)}
+
+        return overall, functools.reduce(operator.and_, conditions.values())
+
+
+def _conditions(mask: ast.expr) -> Iterator[ast.expr]:
+    if isinstance(mask, ast.BinOp) and isinstance(mask.op, ast.BitAnd):
+        yield from _conditions(mask.left)
+        yield from _conditions(mask.right)
+    else:
+        yield mask
