@@ -1,0 +1,1 @@
+"""NineToothed arrangement/application pairs, and the device functions that they share."""

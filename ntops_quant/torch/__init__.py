@@ -1,0 +1,1 @@
+"""The public functions. Each checks its arguments, allocates, picks tiles, and launches."""

@@ -1,0 +1,83 @@
+"""Argument checks. They read metadata only, so none waits for the GPU."""
+
+from collections.abc import Collection, Sequence
+from typing import NoReturn
+
+import torch
+
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32)
+PARAMETERS = (*FLOATS, torch.float64)
+INDICES = (torch.int32, torch.int64)
+FP8_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+E8M0 = (torch.uint8, torch.float8_e8m0fnu)
+
+
+def fail(name: str, expected: str, got: object, error: type[Exception] = ValueError) -> NoReturn:
+    raise error(f"`{name}` must {expected}; got {got}.")
+
+
+def tensor(
+    name: str,
+    value: object,
+    dtypes: Collection[torch.dtype],
+    shape: Sequence[int | str] | None = None,
+    device: torch.device | None = None,
+    why: str = "",
+) -> None:
+    """Check a tensor argument. A string in `shape` names an axis of any size."""
+    if not isinstance(value, torch.Tensor):
+        fail(name, "be a tensor", type(value).__name__, TypeError)
+
+    if value.dtype not in dtypes:
+        fail(name, f"have dtype {' or '.join(map(str, dtypes))}", value.dtype, TypeError)
+
+    if shape is not None and not _matches(value.shape, shape):
+        sizes = ", ".join(map(str, shape)) + "," * (len(shape) == 1)
+        fail(name, f"have shape ({sizes}){why}", tuple(value.shape))
+
+    if device is None:
+        if value.device.type not in ("cuda", "cpu", "meta"):
+            fail(name, "be on a CUDA device or the CPU", value.device)
+    elif value.device != device:
+        fail(name, f"be on {device}, like the other tensors", value.device)
+
+
+def rows(name: str, value: torch.Tensor, dtypes: Collection[torch.dtype]) -> None:
+    """Check a tensor that has any leading axes before its row."""
+    tensor(name, value, dtypes)
+
+    if value.ndim == 0:
+        fail(name, "have at least one axis", "a scalar")
+
+
+def writable(name: str, value: torch.Tensor) -> None:
+    """Refuse a view, such as an expanded one, whose elements may share memory."""
+    reach = 0
+
+    for stride, size in sorted(zip(value.stride(), value.shape, strict=True)):
+        if size > 1 and stride <= reach and value.numel():
+            got = f"shape {tuple(value.shape)} with strides {value.stride()}"
+            fail(name, "not overlap itself, since it is written in place", got)
+
+        reach += stride * (size - 1)
+
+
+def choice(name: str, value: object, options: Collection[object]) -> None:
+    if value not in tuple(options):
+        fail(name, f"be one of {', '.join(map(repr, options))}", repr(value))
+
+
+def block(name: str, value: Sequence[int]) -> None:
+    if not (
+        isinstance(value, Sequence)
+        and len(value) == 2
+        and all(isinstance(size, int) and (size > 0 or size == -1) for size in value)
+    ):
+        fail(name, "be two integers, each positive or -1 for the whole axis", repr(value))
+
+
+def _matches(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:
+    return len(sizes) == len(shape) and all(
+        isinstance(wanted, str) or size == wanted for size, wanted in zip(sizes, shape, strict=True)
+    )

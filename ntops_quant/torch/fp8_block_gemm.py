@@ -1,0 +1,129 @@
+"""T2: the block-scaled FP8 GEMM."""
+
+import math
+
+import torch
+
+from ntops_quant import runtime, tuning
+from ntops_quant.kernels import fp8_block_gemm as pointer_kernel
+from ntops_quant.kernels import fp8_block_gemm_tma as tma_kernel
+from ntops_quant.kernels import sum_splits
+from ntops_quant.torch import checks
+
+# A block of -1 is built as one that outgrows any axis, so that one kernel serves every M.
+_WHOLE_AXIS = 1 << 30
+
+
+def fp8_block_gemm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    *,
+    block_a: tuple[int, int] = (1, 128),
+    block_b: tuple[int, int] = (128, 128),
+    bias: torch.Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> torch.Tensor:
+    """Return `(a * scale_a) @ (b * scale_b).T + bias` as `[..., N]`.
+
+    The product of at most 128 of K is scaled and added in fp32, and the sum is rounded once.
+
+    Args:
+        a: `[M, K]` in e4m3 or e5m2; or `[..., K]`, if `block_a` is one row high.
+        b: `[N, K]` in e4m3 or e5m2.
+        scale_a, scale_b: One multiplier for each block of the operand, a short last block included,
+            with any strides. They are fp32, or E8M0 as `float8_e8m0fnu` or uint8.
+        block_a, block_b: The rows and the columns of a block; -1 is the whole axis.
+        bias: `[N]` in any float dtype.
+        out_dtype: bf16, fp16 or fp32.
+    """
+    checks.rows("a", a, checks.FP8_FORMATS)
+    checks.tensor("b", b, checks.FP8_FORMATS, ("N", a.shape[-1]), a.device)
+    checks.choice("out_dtype", out_dtype, checks.FLOATS)
+    scale_a, block_a = _checked_scales("a", a, scale_a, block_a)
+    scale_b, block_b = _checked_scales("b", b, scale_b, block_b)
+    n, k = b.shape
+
+    if bias is not None:
+        checks.tensor("bias", bias, checks.PARAMETERS, (n,), a.device)
+
+    if k == 0:
+        checks.fail("a", "have a positive width", 0)
+
+    result = a.new_empty((*a.shape[:-1], n), dtype=out_dtype)
+
+    if not result.numel():
+        return result
+
+    y, a, scale_a = result.view(-1, n), a.reshape(-1, k), scale_a.reshape(-1, scale_a.shape[-1])
+    target = runtime.target_of(a.device)
+    step = _step(k, block_a[1], block_b[1])
+    tma = target.native and step == 128 and all(map(runtime.fits_descriptor, (a, b)))
+    tiles = tuning.fp8_block_gemm(len(y), n, k, step, tma, target)
+
+    split = tiles.splits > 1
+    partials = y.new_empty((tiles.splits, *y.shape), dtype=torch.float32) if split else y[None]
+
+    # An absent bias has a stand-in, which the kernels leave alone.
+    has_bias, bias = bias is not None, y if bias is None else bias[None]
+    options = {"n": n, "k": k, "block_a": block_a, "block_b": block_b, **tiles._asdict()}
+    options["has_bias"] = has_bias and not split
+
+    if isinstance(tiles, tuning.Fp8TmaTiles):
+        gemm = runtime.kernel(tma_kernel.premake, target, **options)
+        operands = [
+            runtime.descriptor(a, (tiles.block_m, 128)),
+            runtime.descriptor(b, (tiles.block_n, 128)),
+        ]
+    else:
+        formats = {"fmt_a": checks.FP8_FORMATS[a.dtype], "fmt_b": checks.FP8_FORMATS[b.dtype]}
+        gemm = runtime.kernel(
+            pointer_kernel.premake, target, step=step, prefetch=tiles.stages, **formats, **options
+        )
+        operands = [t if target.native else t.view(torch.uint8) for t in (a, b)]
+
+    gemm(y=partials, a=operands[0], b=operands[1], scale_a=scale_a, scale_b=scale_b, bias=bias)
+
+    if split:
+        runtime.kernel(
+            sum_splits.premake,
+            target,
+            n=n,
+            splits=tiles.splits,
+            has_bias=has_bias,
+            block=512,
+            warps=4,
+        )(y=y, partials=partials, bias=bias)
+
+    return result
+
+
+def _checked_scales(
+    name: str, operand: torch.Tensor, scales: torch.Tensor, block: tuple[int, int]
+) -> tuple[torch.Tensor, tuple[int, int]]:
+    """Check one operand's scales and block, and return them as the kernels take them."""
+    checks.block(f"block_{name}", block)
+    height, width = (_WHOLE_AXIS if size == -1 else min(size, _WHOLE_AXIS) for size in block)
+
+    if operand.ndim != 2 and height != 1:
+        checks.fail(f"block_{name}", f"be one row high unless `{name}` is a matrix", block)
+
+    sizes = (*[height] * (operand.ndim - 1), width)
+    shape = [
+        1 if size == _WHOLE_AXIS else -(-length // size)
+        for length, size in zip(operand.shape, sizes, strict=True)
+    ]
+    why = f" for `{name}` of {tuple(operand.shape)} in blocks of {tuple(block)}"
+    checks.tensor(
+        f"scale_{name}", scales, (torch.float32, *checks.E8M0), shape, operand.device, why
+    )
+
+    return scales if scales.dtype == torch.float32 else scales.view(torch.uint8), (height, width)
+
+
+def _step(k: int, *widths: int) -> int:
+    """Return the longest run of K, up to 128, that never straddles two scale blocks."""
+    common = math.gcd(*(width for width in widths if width < k))
+
+    return next(step for step in range(128, 0, -1) if common % step == 0)

@@ -1,0 +1,33 @@
+import zlib
+
+import pytest
+import torch
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def reproducible(request, monkeypatch):
+    """Seed from the test's name, and fill fresh outputs with NaN so that gaps show."""
+    torch.manual_seed(zlib.crc32(request.node.name.encode()))
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(self, *arguments, **options):
+        tensor = new_empty(self, *arguments, **options)
+
+        if not tensor.is_meta:
+            tensor.view(-1).view(torch.uint8).fill_(255)
+
+        return tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.fixture(params=["native", "portable"])
+def both_paths(request, monkeypatch):
+    """Run a test on the device's own path, and on its twin without Hopper's features."""
+    if request.param == "portable":
+        monkeypatch.setenv("NTOPS_QUANT_PORTABLE", "1")

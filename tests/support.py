@@ -1,0 +1,70 @@
+"""Inputs and comparisons that the tests share."""
+
+import torch
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+_RTOL = {BF16: 2**-7, F16: 2**-10, F32: 1e-5}
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def randn(*shape, dtype=BF16):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def random_bytes(*shape, low=0, high=256):
+    return torch.randint(low, high, shape, dtype=torch.uint8, device=DEVICE)
+
+
+def every_value(dtype):
+    """Return each bit pattern of an 8- or 16-bit float."""
+    patterns = torch.arange(256**dtype.itemsize, device=DEVICE)
+
+    return patterns.to(_BITS[dtype.itemsize]).view(dtype)
+
+
+def padded(tensor, extra=16):
+    """Copy `tensor` into a view of a larger buffer whose other bytes are all ones: NaN."""
+    shape = [size + 1 for size in tensor.shape[:-1]] + [tensor.shape[-1] + extra]
+    buffer = torch.full(shape, -1, device=DEVICE).to(_BITS[tensor.itemsize]).view(tensor.dtype)
+
+    return buffer[tuple(map(slice, tensor.shape))].copy_(tensor)
+
+
+def transposed(tensor):
+    """Return the same values with the last two axes swapped in memory."""
+    return padded(tensor.mT, 3).mT
+
+
+def far_apart(tensor):
+    """Copy a tensor into a view whose last row starts beyond element 2^31."""
+    stride = -(-(2**31) // (len(tensor) - 1) // 16) * 16 + 16
+    row = tensor[0].contiguous()
+    buffer = torch.empty(stride * (len(tensor) - 1) + row.numel(), dtype=row.dtype, device=DEVICE)
+
+    return buffer.as_strided(tensor.shape, (stride, *row.stride())).copy_(tensor)
+
+
+def assert_close(got, want, dtype, atol=2**-12):
+    """Allow each element one rounding, and `atol` of the result's RMS."""
+    assert got.dtype == dtype
+
+    rms = want.double().square().nanmean().sqrt().item()
+    torch.testing.assert_close(
+        got.double(), want.double(), rtol=_RTOL[dtype], atol=atol * rms, equal_nan=True
+    )
+
+
+def assert_same_bits(got, want):
+    """Any NaN matches any NaN."""
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+
+    bits = _BITS[got.itemsize]
+    wrong = (got.view(bits) != want.view(bits)) & ~(got.float().isnan() & want.float().isnan())
+
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} of {wrong.numel()} differ, first at {wrong.nonzero()[0].tolist()}:"
+        f" {got.float()[wrong][0]} against {want.float()[wrong][0]}"
+    )
