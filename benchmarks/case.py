@@ -1,0 +1,74 @@
+"""What a benchmark case provides."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+Inputs = dict[str, Any]
+Tensors = tuple[torch.Tensor, ...]
+
+
+def as_tuple(result: Any) -> Tensors:
+    return result if isinstance(result, tuple) else (result,)
+
+
+class Run(NamedTuple):
+    """One implementation, ready to run on one set of inputs."""
+
+    call: Callable[[], Any]  # All of this is timed.
+    read: Callable[[Any], Tensors] = as_tuple  # Brings its result to the form of `Case.expected`.
+
+
+class Rival(NamedTuple):
+    calls: str  # The vLLM function, for the report.
+    prepare: Callable[[Inputs], Run]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Case(abc.ABC):
+    op: ClassVar[str]
+    axes: ClassVar[str]  # What the numbers in a case's name mean.
+    arithmetic: ClassVar[str | None] = None  # The matrix ceiling that applies: "bf16" or "fp8".
+
+    # Each of our values is within `rtol` of its own size plus `atol` of the result's RMS.
+    rtol: ClassVar[float] = 2**-7
+    atol: ClassVar[float] = 2**-12
+
+    headline: bool = True  # The others show that the tile rules hold between and beyond these.
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str: ...
+
+    @abc.abstractmethod
+    def inputs(self, index: int, device: torch.device) -> Inputs:
+        """Make the `index`th input set, drawing from Torch's seeded generator."""
+
+    @abc.abstractmethod
+    def traffic(self, inputs: Inputs) -> int:
+        """Count the bytes that any implementation must read and write."""
+
+    @abc.abstractmethod
+    def expected(self, inputs: Inputs) -> Tensors: ...
+
+    @abc.abstractmethod
+    def ours(self, inputs: Inputs) -> Run: ...
+
+    @abc.abstractmethod
+    def rivals(self) -> dict[str, Rival]: ...
+
+    @property
+    def flops(self) -> int:
+        return 0
+
+    @property
+    def rule(self) -> str:
+        """The function of `ntops_quant.tuning` that picks this case's tiles."""
+        return self.op
+
+
+def randn(*shape: int, device: torch.device) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=device)

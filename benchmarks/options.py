@@ -1,0 +1,60 @@
+"""The evaluation's command line. It runs before set-up, on the standard library alone."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+REPORTS = ROOT / "reports"
+
+# A task has a `benchmarks/bench_<task>.py` and a `tests/test_<task>.py`.
+LABELS = {
+    "t1": "mxfp4_grouped_gemm",
+    "t2": "fp8_block_gemm",
+    "t3": "rms_norm_gated",
+    "t4": "mla_rope_cache",
+}
+_FOUND = sorted(path.stem.removeprefix("bench_") for path in ROOT.glob("benchmarks/bench_*.py"))
+TASKS = list(dict.fromkeys([*LABELS.values(), *_FOUND]))
+
+
+def task(name: str) -> str:
+    if (found := LABELS.get(name.lower(), name)) not in TASKS:
+        raise argparse.ArgumentTypeError(f"expected {', '.join([*LABELS, *TASKS])}; got {name!r}")
+
+    return found
+
+
+def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="scripts/evaluate.sh",
+        description="Test the operators, time them beside vLLM, and write tables and plots.",
+    )
+    parser.add_argument(
+        "--task",
+        type=task,
+        action="append",
+        dest="tasks",
+        metavar="TASK",
+        help=f"run only this task, and any others so named: {', '.join([*LABELS, *TASKS])}",
+    )
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--output", type=Path, default=ROOT / "out", help="default: out/")
+    where.add_argument("--update-reports", action="store_true", help="write to reports/ instead")
+    parser.add_argument("--headline", action="store_true", help="leave out the sweeps")
+    parser.add_argument("--skip-tests", action="store_true", help="timed cases are still checked")
+    parser.add_argument("--timeout", type=float, default=600, help="seconds for one case (600)")
+    parser.add_argument("--commit", help="the commit to record, for a copy that has no .git")
+    parser.add_argument("--no-vllm", action="store_true", help="leave vLLM out of a new .venv")
+
+    options = parser.parse_args(arguments)
+    options.tasks = list(dict.fromkeys(options.tasks or TASKS))
+    options.output = REPORTS if options.update_reports else options.output.resolve()
+
+    if options.output.exists() and not options.output.is_dir():
+        parser.error(f"argument --output: expected a folder; got the file {options.output}")
+
+    if not options.timeout > 0:
+        parser.error(f"argument --timeout: expected a positive number; got {options.timeout:g}")
+
+    return options

@@ -1,0 +1,110 @@
+"""Draws results."""
+
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from benchmarks import results as data
+from benchmarks.results import Results, Row
+
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")
+
+
+def draw(run: Results, folder: Path, note: str = "") -> None:
+    """Write the overview and one figure for each operator. `note` goes under each title."""
+    folder.mkdir(parents=True, exist_ok=True)
+    vllm = run["versions"].get("vllm")
+    where = run["gpu"] + (f", vLLM {vllm}" if vllm else "") + (f"\n{note}" if note else "")
+    figures = {op: _operator(run, op, where) for op in data.operators(run)}
+
+    if any(row["rivals"] for row in run["rows"]):
+        figures["overview"] = _overview(run, where)
+
+    for name, figure in figures.items():
+        figure.savefig(folder / f"{name}-{data.slug(run['gpu'])}.png", dpi=100)
+
+
+def _overview(run: Results, where: str) -> Figure:
+    summaries = {
+        op: summary
+        for op in data.operators(run)
+        if (summary := data.summarise(data.rows_of(run, op)))
+    }
+    figure = Figure(figsize=(8, 1.6 + 0.42 * len(summaries)), layout="constrained")
+    axes = figure.subplots()
+
+    for place, (op, summary) in enumerate(summaries.items()):
+        ratios = [ratio for row in data.rows_of(run, op) if (ratio := data.speed_up(row))]
+        axes.barh(place, summary.mean, 0.6, color="#9ecae1" if summary.mean >= 1 else "#fdae6b")
+        axes.plot(ratios, [place] * len(ratios), "o", color="#333333", markersize=3.5)
+        axes.text(0.03, place, f"{summary.mean:.2f}x", va="center", weight="bold")
+
+    axes.set_yticks(range(len(summaries)), list(summaries))
+    axes.invert_yaxis()
+    axes.axvline(1, color="black", linestyle="--", linewidth=1)
+    axes.set_xlabel("Speed-up (bar: geometric mean; dots: cases; dashed line: parity)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(f"Against vLLM's fastest kernel for each case\n{where}", fontsize=11)
+
+    return figure
+
+
+def _operator(run: Results, op: str, where: str) -> Figure:
+    sections = {"Headline cases": "rows", "Between and beyond them": "sweep"}
+    panels = {
+        title: rows for title, name in sections.items() if (rows := data.rows_of(run, op, name))
+    }
+    rivals = data.rivals_of(row for rows in panels.values() for row in rows)
+    figure = Figure(figsize=(10, 0.6 + 3.6 * len(panels)), layout="constrained")
+    figure.suptitle(f"{op} on {where}", fontsize=12)
+
+    for axes, (title, rows) in zip(
+        figure.subplots(len(panels), squeeze=False).flat, panels.items(), strict=True
+    ):
+        if rivals:
+            _speed_ups(axes, rows, rivals)
+        else:
+            _shares(axes, rows)
+
+        axes.set_title(title, loc="left", fontsize=10)
+        axes.set_xticks(range(len(rows)), [row["case"] for row in rows], fontsize=8)
+        axes.set_xlabel(rows[0]["axes"])
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.margins(y=0.12)
+
+        if max(len(row["case"]) for row in rows) * len(rows) > 110:
+            for label in axes.get_xticklabels():
+                label.set(rotation=25, ha="right", rotation_mode="anchor")
+
+    return figure
+
+
+def _speed_ups(axes: Axes, rows: list[Row], rivals: list[str]) -> None:
+    width = 0.8 / len(rivals)
+
+    for index, rival in enumerate(rivals):
+        places, ratios, below, above = [], [], [], []
+
+        for place, row in enumerate(rows):
+            if ratio := data.speed_up(row, rival):
+                (our_low, our_high), (low, high) = row["spread_us"]["ours"], row["spread_us"][rival]
+                places.append(place - 0.4 + width * (index + 0.5))
+                ratios.append(ratio)
+                below.append(ratio - low / our_high)
+                above.append(high / our_low - ratio)
+
+        colour = _COLOURS[index % len(_COLOURS)]
+        bars = axes.bar(places, ratios, width, yerr=(below, above), color=colour, label=rival)
+        axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=1)
+
+    axes.axhline(1, color="black", linestyle="--", linewidth=1, label="parity")
+    axes.set_ylabel("Speed-up: rival's time / ours\n(whiskers: spread of replays)")
+    axes.legend(fontsize=8, frameon=False, ncols=5, loc="lower right", bbox_to_anchor=(1, 0.98))
+
+
+def _shares(axes: Axes, rows: list[Row]) -> None:
+    bars = axes.bar(range(len(rows)), [100 * row["ceiling_share"] for row in rows], 0.6)
+    axes.bar_label(bars, [f"{row['us']:.1f} µs" for row in rows], fontsize=8)
+    axes.axhline(100, color="black", linestyle="--", linewidth=1)
+    axes.set_ylabel("Share of the ceiling, %\n(no rival ran)")

@@ -1,0 +1,129 @@
+"""Writes results as Markdown."""
+
+from collections.abc import Iterable, Sequence
+
+from benchmarks import results as data
+from benchmarks.results import Results, Row
+
+_LEGEND = """\
+Times are microseconds a call, the median of CUDA-graph replays. A speed-up is the rival's time over
+ours, so below 1 we lose. "Ceiling" is the share of the read bandwidth or the cuBLAS rate, whichever
+binds. "Eager" is the time of a call from Python. "Error" is relative, in norm, against the
+reference. A case marked * is too small for its inputs to leave the L2 cache."""
+
+
+def document(runs: Sequence[Results], note: str) -> str:
+    parts = ["# Results", note, _LEGEND]
+
+    for run in runs:
+        parts += [f"## {run['gpu']}", _conditions(run), overview(run)]
+
+        for op in data.operators(run):
+            parts += _operator(run, op)
+
+        if run["failures"]:
+            cells = ([row["op"], row["case"], row["reason"]] for row in run["failures"])
+            parts += ["### Failed cases", _table(["operator", "case", "reason"], cells)]
+
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def overview(run: Results) -> str:
+    """Summarise each operator's headline cases against the fastest rival of each case."""
+    lines = []
+
+    for op in data.operators(run):
+        rows = data.rows_of(run, op)
+
+        if summary := data.summarise(rows):
+            rivals = ", ".join(data.rivals_of(rows))
+            lines.append([f"`{op}`", rivals, f"{summary.mean:.2f}", f"{summary.worst:.2f}"])
+
+    header = ["operator", "against the fastest of", "geometric mean", "worst case"]
+
+    return _table(header, lines) if lines else "No rival ran, so there are no speed-ups."
+
+
+def _conditions(run: Results) -> str:
+    versions = ", ".join(f"{name} {value}" for name, value in run["versions"].items() if value)
+    ceilings = ", ".join(
+        f"{rate / 1e12:.2f} TB/s read"
+        if name == "bytes_per_second"
+        else f"{rate / 1e12:.0f} TFLOP/s {name.partition('_')[0]}"
+        for name, rate in run["ceilings"].items()
+    )
+
+    return f"Software: {versions}. Ceilings: {ceilings}."
+
+
+def _operator(run: Results, op: str) -> list[str]:
+    headline, sweep = data.rows_of(run, op), data.rows_of(run, op, "sweep")
+    rows = headline + sweep
+    calls = dict.fromkeys(
+        f"- {name}: `{call}`" for row in rows for name, call in row["calls"].items()
+    )
+    missing: dict[tuple[str, str], list[str]] = {}
+
+    for row in rows:
+        for rival_and_reason in row["missing"].items():
+            missing.setdefault(rival_and_reason, []).append(row["case"])
+
+    return [
+        f"### `{op}`",
+        f"Measured on {rows[0]['date']} at commit `{rows[0]['commit']}`.",
+        "\n".join(calls),
+        f"![{op} on {run['gpu']}](figures/{op}-{data.slug(run['gpu'])}.png)",
+        _cases(headline),
+        *(["Between and beyond the headline cases:", _cases(sweep)] if sweep else []),
+        "\n".join(
+            f"- {rival} is missing from {'; '.join(cases)}: {reason}"
+            for (rival, reason), cases in missing.items()
+        ),
+    ]
+
+
+def _cases(rows: list[Row]) -> str:
+    if not rows:
+        return ""
+
+    rivals = data.rivals_of(rows)
+    sides = ["ours", *rivals]
+    header = [
+        rows[0]["axes"],
+        "ours",
+        "ceiling",
+        *rivals,
+        "eager, in that order",
+        "error, likewise",
+    ]
+    lines = [
+        [
+            row["case"] if row["cold"] else row["case"] + " *",
+            f"{row['us']:.1f}",
+            f"{row['ceiling_share']:.0%}",
+            *(_rival(row, name) for name in rivals),
+            " / ".join(f"{row['eager_us'][s]:.0f}" if s in row["eager_us"] else "-" for s in sides),
+            " / ".join(f"{row['error'][s]:.2g}" if s in row["error"] else "-" for s in sides),
+        ]
+        for row in rows
+    ]
+
+    if rivals:
+        summaries = filter(None, (data.summarise(rows, name) for name in rivals))
+        means = [f"**{summary.mean:.2f}x** (worst {summary.worst:.2f}x)" for summary in summaries]
+        lines.append(["geometric mean", "", "", *means, "", ""])
+
+    return _table(header, lines)
+
+
+def _rival(row: Row, name: str) -> str:
+    ratio = data.speed_up(row, name)
+
+    return "-" if ratio is None else f"{row['rivals'][name]:.1f} ({ratio:.2f}x)"
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    return "\n".join(
+        "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+        for cells in (header, ["---"] * len(header), *lines)
+    )

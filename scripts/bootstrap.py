@@ -1,0 +1,100 @@
+"""Installs what the evaluation lacks, and starts it. Only the standard library is there so far.
+
+A Python that has Torch is used as it is, and keeps its Torch and Triton. Any other makes `.venv`.
+"""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+VENV = ROOT / ".venv"
+
+NINETOOTHED = "0.26.0"
+VLLM = "vllm==0.26.0"
+LEAST = {"torch": (2, 10), "triton": (3, 6)}
+TOOLS = ("numpy", "pytest", "matplotlib")
+
+
+def main() -> None:
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit(f"Python 3.10 or newer is needed; got {sys.version.split()[0]}. Set PYTHON.")
+
+    sys.path.insert(0, str(ROOT))
+
+    from benchmarks.options import parse
+
+    options = parse()
+    ours = Path(sys.prefix).resolve() == VENV.resolve()
+
+    if not ours and _version("torch") is None:
+        _enter_venv()
+
+    # vLLM brings its own Torch, so it goes only into an environment that has none yet.
+    with_vllm = _version("torch") is None and shutil.which("nvidia-smi") and not options.no_vllm
+
+    if with_vllm and not _install([VLLM]):
+        print("vLLM could not be installed; going on without it.")
+
+    if missing := _missing():
+        kept = [f"{name}=={version}" for name in LEAST if (version := _version(name))]
+
+        if not _install([*missing, *kept, *["pytest-xdist"] * ours]):
+            sys.exit(f"Could not install {' '.join(missing)}. Install that, and run this again.")
+
+    paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    os.execv(sys.executable, [sys.executable, "-m", "benchmarks.evaluate", *sys.argv[1:]])
+
+
+def _enter_venv() -> None:
+    python = VENV / "bin" / "python"
+
+    if not (VENV / "bin" / "pip").exists():
+        print(f"== {sys.executable} has no Torch, so the evaluation gets {VENV}", flush=True)
+
+        if subprocess.run([sys.executable, "-m", "venv", VENV]).returncode:
+            sys.exit("Could not make a virtual environment. On Debian, install python3-venv.")
+
+    os.execv(python, [str(python), __file__, *sys.argv[1:]])
+
+
+def _missing() -> list[str]:
+    missing = [name for name in TOOLS if _version(name) is None]
+
+    for name, least in LEAST.items():
+        wanted = ".".join(map(str, least))
+
+        if (version := _version(name)) is None:
+            missing.append(f"{name}>={wanted}")
+        elif tuple(map(int, version.split(".")[:2])) < least:
+            sys.exit(
+                f"{name} {wanted} or newer is needed; {sys.executable} has {version}, which stays"
+                " as it is. Set PYTHON to an interpreter without Torch to get a new environment."
+            )
+
+    return missing + [f"ninetoothed=={NINETOOTHED}"] * (_version("ninetoothed") != NINETOOTHED)
+
+
+def _install(requirements: list[str]) -> bool:
+    print(f"== Installing {' '.join(requirements)}", flush=True)
+    done = subprocess.run([sys.executable, "-m", "pip", "install", *requirements]).returncode == 0
+    importlib.invalidate_caches()
+
+    return done
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+if __name__ == "__main__":
+    main()
