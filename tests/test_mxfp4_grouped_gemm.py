@@ -181,6 +181,18 @@ def test_model_sizes_are_right_and_repeatable(rows, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("both_paths")
+@pytest.mark.parametrize("per_expert", [4, 16, 64, 100, 250])
+def test_results_hold_while_programs_compete_for_the_tensor_cores(per_expert):
+    counts = torch.randint(64, (64 * per_expert,)).bincount(minlength=64).tolist()
+    x, weight, offs = randn(sum(counts), 2048), checkpoint(64, 1536, 2048), ends(*counts)
+    want, packed = check(x, weight, offs), pack_mxfp4_weight(*weight)
+
+    for _ in range(30):
+        assert_same_bits(mxfp4_grouped_gemm(x, packed, offs), want)
+
+
+@pytest.mark.gpu
 def test_one_graph_serves_any_routing():
     weight, x, offs = checkpoint(4, 64, 128), randn(40, 128), ends(10, 10, 10, 10)
     packed = pack_mxfp4_weight(*weight)

@@ -10,7 +10,7 @@ import functools
 import ninetoothed.language as ntl
 from ninetoothed import Symbol, Tensor
 
-from ntops_quant.kernels import codec, mxfp4_tile, segments
+from ntops_quant.kernels import codec, mxfp4_tile, register_dot, segments
 from ntops_quant.kernels.pair import Pair, constants, indexed
 
 
@@ -72,6 +72,7 @@ def application(
             total = ntl.zeros((block_n, block_m >> level), dtype=ntl.float32)
 
             for k in range(words.shape[1]):
+                register_dot.begin_step(ptx)
                 inputs = x.source[batch, rows, k * block_k + ntl.arange(0, block_k)[None, :]]
 
                 if relative:
@@ -81,7 +82,8 @@ def application(
                 else:
                     weights = mxfp4_tile.decode_absolute(words[expert, k], scales[expert, k], top)
 
-                total = ntl.dot(weights, ntl.trans(ntl.cast(inputs, weights.dtype)), total)
+                inputs = ntl.trans(ntl.cast(inputs, weights.dtype))
+                total = register_dot.accumulate(total, weights, inputs, ptx)
 
             if relative:
                 total *= (codec.decode_e8m0(top) * 0.5)[:, None]
