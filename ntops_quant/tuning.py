@@ -28,7 +28,6 @@ class Fp8TmaTiles(NamedTuple):
     halves: int
     band: int
     splits: int
-    prefetch: int | None
     warps: int
     stages: int
 
@@ -47,37 +46,91 @@ class RopeTiles(NamedTuple):
 def mxfp4_grouped_gemm(
     rows: int, experts: int, n: int, relative: bool, target: Target
 ) -> Mxfp4Tiles:
+    """The tile's height follows the mean number of rows for an expert."""
     per_expert = rows / experts
+
     if not (relative and target.native):
-        return Mxfp4Tiles(16 if per_expert <= 12 else 64, 64, 64, 1, 4, 2)
-    if per_expert <= 8:
-        return Mxfp4Tiles(16, 128, 128, 1, 4, 4)
-    if per_expert <= 24:
-        return Mxfp4Tiles(32, 128, 128, 1, 4, 4)
-    if per_expert <= 160:
-        return Mxfp4Tiles(128, 128, 128, 3, 4, 3)
-    return Mxfp4Tiles(256, 128, 128, 3, 8, 3)
+        return Mxfp4Tiles(16 if per_expert <= 12 else 64, 64, 64, heights=1, warps=4, stages=2)
+
+    if per_expert <= 6:
+        # Narrow tiles keep every SM loading when few experts are busy.
+        if min(rows, experts) * _cdiv(n, 128) < 4 * target.processors:
+            return Mxfp4Tiles(16, 64, 128, heights=1, warps=4, stages=4)
+
+        return Mxfp4Tiles(16, 128, 64, heights=1, warps=4, stages=4)
+
+    if per_expert <= 20:
+        return Mxfp4Tiles(32, 128, 64, heights=1, warps=4, stages=5)
+
+    if per_expert <= 80:
+        return Mxfp4Tiles(64, 128, 64, heights=3, warps=4, stages=4)
+
+    if per_expert <= 192:
+        return Mxfp4Tiles(128, 128, 64, heights=4, warps=4, stages=4)
+
+    return Mxfp4Tiles(256, 128, 64, heights=4, warps=8, stages=4)
 
 
 def fp8_block_gemm(
     m: int, n: int, k: int, step: int, tma: bool, target: Target
 ) -> Fp8PointerTiles | Fp8TmaTiles:
-    if tma and m > 64:
-        return Fp8TmaTiles(64, 128, 2 if m > 256 else 1, 8, 1, None, 4, 3)
-    steps = -(-k // step)
-    splits = max(1, min(4, steps // 4))
-    splits = -(-steps // -(-steps // splits))
-    return Fp8PointerTiles(min(64, max(16, _ceil_pow2(m))), 64, splits, 4, 6)
+    """Take the largest tile that still fills the GPU, and split K when even the smallest cannot."""
+    if tma and m > 32:
+        return _fp8_tma(m, n, _cdiv(k, step), target.processors)
+
+    block_m = min(max(_ceil_pow2(m), 16), 64)
+    tiles = _cdiv(m, block_m) * _cdiv(n, 64)
+    fills = tiles >= 0.8 * target.processors
+    splits = 1 if fills else _splits(tiles, _cdiv(k, step), 4, target.processors)
+
+    # The fewer programs share an SM, the further ahead each must load.
+    stages = 10 if tiles * splits <= target.processors else 6 if splits > 1 else 4
+    room = target.shared_bytes // (2 * (block_m + 64) * 128)
+
+    return Fp8PointerTiles(block_m, 64, splits, warps=4, stages=min(stages, room))
+
+
+def _fp8_tma(m: int, n: int, steps: int, processors: int) -> Fp8TmaTiles:
+    down, across = _cdiv(m, 64), _cdiv(n, 128)
+
+    if down * across > 2 * processors:
+        band = min(_ceil_pow2(_cdiv(m, 128)), 16)
+
+        return Fp8TmaTiles(64, 128, halves=2, band=band, splits=1, warps=4, stages=3)
+
+    band = min(_ceil_pow2(down), 8)
+
+    if down * across >= 0.75 * processors:
+        stages = 4 if down * across > processors else 6
+
+        return Fp8TmaTiles(64, 128, halves=1, band=band, splits=1, warps=4, stages=stages)
+
+    splits = _splits(down * _cdiv(n, 64), steps, 8, processors)
+
+    return Fp8TmaTiles(64, 64, halves=1, band=band, splits=splits, warps=4, stages=6)
+
+
+def _splits(tiles: int, steps: int, least_steps: int, processors: int) -> int:
+    """Aim at two programs an SM, and leave no split without work."""
+    splits = max(1, min(2 * processors // tiles, steps // least_steps, 16))
+
+    return _cdiv(steps, _cdiv(steps, splits))
 
 
 def rms_norm_gated(group: int) -> NormTiles:
+    """The rule ignores the number of rows, so that a row's sum has one order in every batch."""
     chunk = min(_ceil_pow2(group), 16384)
-    rows = max(1, 1024 // chunk)
-    return NormTiles(rows, chunk, min(16, rows * chunk // 512))
+    warps = 4 if chunk <= 1024 else 8 if chunk <= 8192 else 16
+
+    return NormTiles(max(1, 1024 // chunk), chunk, warps)
 
 
 def mla_rope_cache(heads: int) -> RopeTiles:
-    return RopeTiles(min(_ceil_pow2(heads), 128), 4)
+    return RopeTiles(min(_ceil_pow2(heads), 32), warps=4)
+
+
+def _cdiv(size: int, tile: int) -> int:
+    return -(-size // tile)
 
 
 def _ceil_pow2(size: int) -> int:

@@ -1,8 +1,8 @@
 """Block-scaled FP8 GEMM through TMA loads, for many rows and K blocks that are multiples of 128.
 
-A program owns one or two `halves` of `block_m` x `block_n`, one above the other. Triton waits for
-each `dot` before it scales the result, so the overlap comes from a second program on the same SM;
-multiplying the halves in turn leaves the registers for it.
+A program owns one or two `halves` of `block_m` x `block_n`, one above the other, for one of
+`splits` runs of K. Triton waits for each `dot` before it scales the result, so the overlap comes
+from a second program on the same SM; multiplying the halves in turn leaves the registers for it.
 """
 
 import functools
@@ -32,7 +32,7 @@ def arrangement(y, bias, scale_a, scale_b, *rest, block_m, block_n, halves, band
     return in_bands(y), in_bands(bias), indexed(scale_a), indexed(scale_b), *rest
 
 
-def application(y, bias, scale_a, scale_b, a, b, am, ak, bn, bk, steps, has_bias, prefetch):
+def application(y, bias, scale_a, scale_b, a, b, am, ak, bn, bk, steps, has_bias, stages):
     a_tiles, b_tiles = a, b
     height: ntl.constexpr = y.dtype.shape[0]
     rows, columns = y[0].offsets(1), y[0].offsets(2)
@@ -47,23 +47,25 @@ def application(y, bias, scale_a, scale_b, a, b, am, ak, bn, bk, steps, has_bias
     upper = ntl.zeros(y.dtype.shape, dtype=ntl.float32)
     lower = ntl.zeros(y.dtype.shape, dtype=ntl.float32)
 
-    # The scales are loaded one step ahead.
-    next_upper = scale_a.source[upper_rows, first // ak]
-    next_lower = scale_a.source[lower_rows, first // ak]
-    next_b = scale_b.source[b_rows, first // bk]
+    # With one half, Triton prefetches the scales through shared memory. With two, a step is long
+    # enough to hide a plain load of the next step's scales, which takes fewer instructions.
+    ahead: ntl.constexpr = (y.shape[0] - 1) * 128
+    loaded = (
+        scale_a.source[upper_rows, first // ak],
+        scale_a.source[lower_rows, first // ak],
+        scale_b.source[b_rows, first // bk],
+    )
 
-    for i in ntl.range(steps, num_stages=prefetch):
-        column = first + i * 128
-        if prefetch:
-            next_upper = scale_a.source[upper_rows, column // ak]
-            next_lower = scale_a.source[lower_rows, column // ak]
-            next_b = scale_b.source[b_rows, column // bk]
-        upper_scales = codec.decode_scale(next_upper)[:, None] * codec.decode_scale(next_b)
-        lower_scales = codec.decode_scale(next_lower)[:, None] * codec.decode_scale(next_b)
-        if not prefetch:
-            next_upper = scale_a.source[upper_rows, (column + 128) // ak]
-            next_lower = scale_a.source[lower_rows, (column + 128) // ak]
-            next_b = scale_b.source[b_rows, (column + 128) // bk]
+    for i in ntl.range(steps, num_stages=None if ahead else stages):
+        column, held = first + i * 128, loaded
+        loaded = (
+            scale_a.source[upper_rows, (column + ahead) // ak],
+            scale_a.source[lower_rows, (column + ahead) // ak],
+            scale_b.source[b_rows, (column + ahead) // bk],
+        )
+        upper_scales, lower_scales, b_scales = held if ahead else loaded
+        upper_scales = codec.decode_scale(upper_scales)[:, None] * codec.decode_scale(b_scales)
+        lower_scales = codec.decode_scale(lower_scales)[:, None] * codec.decode_scale(b_scales)
 
         weights = ntl.trans(b_tiles.load([left, column]))
         upper += ntl.dot(a_tiles.load([top, column]), weights) * upper_scales
@@ -93,7 +95,7 @@ def premake(
     halves: int,
     band: int,
     splits: int,
-    prefetch: int | None,
+    prefetch: int,
 ) -> Pair:
     """`a` and `b` are descriptors with tiles of `[block_m, 128]` and `[block_n, 128]`."""
     (am, ak), (bn, bk) = block_a, block_b
@@ -105,7 +107,7 @@ def premake(
         Tensor(0, name="a"),
         Tensor(0, name="b"),
         *constants(am=am, ak=ak, bn=bn, bk=bk, steps=-(-k // (128 * splits))),
-        *constants(has_bias=has_bias, prefetch=prefetch),
+        *constants(has_bias=has_bias, stages=prefetch),
     )
     tiles = {"block_m": block_m, "block_n": block_n, "halves": halves, "band": band}
 

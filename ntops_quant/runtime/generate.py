@@ -18,11 +18,8 @@ from ninetoothed.language import attribute, call
 
 _LOCK = threading.Lock()
 
-# A program lets the next kernel be scheduled early, and touches no memory until the last is done.
-_DEPENDENT_LAUNCH = """
-triton.language.extra.cuda.gdc_wait()
-triton.language.extra.cuda.gdc_launch_dependents()
-"""
+# A dependent launch may start while the last kernel drains, so each program first waits for it.
+_DEPENDENT_LAUNCH = "triton.language.extra.cuda.gdc_wait()"
 
 
 def generate(

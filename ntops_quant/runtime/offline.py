@@ -2,6 +2,10 @@
 
 import contextlib
 import contextvars
+import pathlib
+import re
+import subprocess
+import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -36,6 +40,20 @@ def compile_if_asked(
 ) -> None:
     if (compiled := _COMPILED.get()) is not None:
         compiled.append(function.run(*arguments, grid=grid, warmup=True, **options))
+
+
+def machine_code(compiled: Any) -> dict[int, str]:
+    """Return the instructions of a kernel for an NVIDIA GPU, by address."""
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = pathlib.Path(folder, "kernel.cubin")
+        cubin.write_bytes(compiled.asm["cubin"])
+        listing = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True
+        )
+
+    return {
+        int(at, 16): text.strip() for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/(.*?);", listing)
+    }
 
 
 class _Driver:

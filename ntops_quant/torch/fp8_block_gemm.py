@@ -53,50 +53,50 @@ def fp8_block_gemm(
 
     result = a.new_empty((*a.shape[:-1], n), dtype=out_dtype)
 
-    if not result.numel():
-        return result
+    if result.numel():
+        a, scale_a = a.reshape(-1, k), scale_a.reshape(-1, scale_a.shape[-1])
+        _launch(result.view(-1, n), a, b, scale_a, scale_b, block_a, block_b, bias)
 
-    y, a, scale_a = result.view(-1, n), a.reshape(-1, k), scale_a.reshape(-1, scale_a.shape[-1])
-    target = runtime.target_of(a.device)
+    return result
+
+
+def _launch(
+    y: torch.Tensor,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    block_a: tuple[int, int],
+    block_b: tuple[int, int],
+    bias: torch.Tensor | None,
+) -> None:
+    (n, k), target = b.shape, runtime.target_of(y.device)
     step = _step(k, block_a[1], block_b[1])
     tma = target.native and step == 128 and all(map(runtime.fits_descriptor, (a, b)))
     tiles = tuning.fp8_block_gemm(len(y), n, k, step, tma, target)
-
     split = tiles.splits > 1
     partials = y.new_empty((tiles.splits, *y.shape), dtype=torch.float32) if split else y[None]
 
     # An absent bias has a stand-in, which the kernels leave alone.
     has_bias, bias = bias is not None, y if bias is None else bias[None]
     options = {"n": n, "k": k, "block_a": block_a, "block_b": block_b, **tiles._asdict()}
-    options["has_bias"] = has_bias and not split
+    options |= {"has_bias": has_bias and not split, "prefetch": tiles.stages}
 
     if isinstance(tiles, tuning.Fp8TmaTiles):
         gemm = runtime.kernel(tma_kernel.premake, target, **options)
-        operands = [
-            runtime.descriptor(a, (tiles.block_m, 128)),
-            runtime.descriptor(b, (tiles.block_n, 128)),
-        ]
+        a = runtime.descriptor(a, (tiles.block_m, 128))
+        b = runtime.descriptor(b, (tiles.block_n, 128))
     else:
         formats = {"fmt_a": checks.FP8_FORMATS[a.dtype], "fmt_b": checks.FP8_FORMATS[b.dtype]}
-        gemm = runtime.kernel(
-            pointer_kernel.premake, target, step=step, prefetch=tiles.stages, **formats, **options
-        )
-        operands = [t if target.native else t.view(torch.uint8) for t in (a, b)]
+        gemm = runtime.kernel(pointer_kernel.premake, target, step=step, **formats, **options)
+        a, b = (a, b) if target.native else (a.view(torch.uint8), b.view(torch.uint8))
 
-    gemm(y=partials, a=operands[0], b=operands[1], scale_a=scale_a, scale_b=scale_b, bias=bias)
+    gemm(y=partials, a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=bias)
 
     if split:
-        runtime.kernel(
-            sum_splits.premake,
-            target,
-            n=n,
-            splits=tiles.splits,
-            has_bias=has_bias,
-            block=512,
-            warps=4,
-        )(y=y, partials=partials, bias=bias)
-
-    return result
+        sizes = {"n": n, "splits": tiles.splits, "block": 512}
+        add = runtime.kernel(sum_splits.premake, target, warps=4, has_bias=has_bias, **sizes)
+        add(y=y, partials=partials, bias=bias)
 
 
 def _checked_scales(
