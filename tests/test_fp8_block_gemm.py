@@ -57,7 +57,9 @@ def test_ragged_sizes(m, n, k):
     check(make(m, n, k, bias=randn(n)))
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(16, 64, 2176), (70, 40, 1040), (1100, 136, 128)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(16, 64, 2176), (70, 40, 2320), (390, 1930, 128), (1100, 1930, 144)]
+)
 def test_tile_rules(m, n, k):
     check(make(m, n, k, bias=randn(n, dtype=F32), out_dtype=F16))
 

@@ -1,0 +1,69 @@
+"""Compiles launches for sm_90 without a GPU, and reads what comes out."""
+
+import re
+
+import torch
+
+from ntops_quant.runtime import offline
+from ntops_quant.runtime.target import HOPPER
+from tests.support import BF16
+
+
+def meta(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def compiled(call):
+    """Return the instructions of each kernel that `call` launches on `meta` tensors."""
+    with offline.compiling() as kernels:
+        call()
+
+    assert kernels
+    listings = [offline.machine_code(kernel) for kernel in kernels]
+
+    for kernel, code in zip(kernels, listings, strict=True):
+        assert kernel.metadata.shared <= HOPPER.shared_bytes
+        assert not overwritten_operands(code)
+
+    return listings
+
+
+def count(code, pattern):
+    return sum(bool(re.search(pattern, text)) for text in code.values())
+
+
+def loops(code):
+    for end, text in code.items():
+        if (branch := re.search(r"BRA.* 0x(\w+)", text)) and (start := int(branch[1], 16)) < end:
+            body = [text for at, text in code.items() if start <= at <= end]
+
+            # A jump back over an exit returns from a slow path, and is no loop.
+            if "EXIT" not in body:
+                yield body
+
+
+def overwritten_operands(code):
+    """List the instructions that write a register which a `wgmma` may still be reading."""
+    found = []
+
+    for body in loops(code):
+        groups = [set()]  # The registers of each group in flight, and of the open one.
+
+        for text in body * 2:
+            name, _, operands = re.sub(r"^@\S+ ", "", text).partition(" ")
+
+            if "GMMA" in name:
+                if left := re.match(r"R\d+, R(\d+)", operands):
+                    groups[-1].update(range(int(left[1]), int(left[1]) + 4))
+
+                if "gsb0" in operands:
+                    groups.append(set())
+            elif name.startswith("WARPGROUP.DEPBAR"):
+                groups = groups[-1 - int(operands.split()[-1], 16) :]
+            elif written := re.match(r"R(\d+)", operands):
+                width = 4 if ".128" in name else 2 if re.search(r"\.64|WIDE|CS2R", name) else 1
+
+                if set().union(*groups) & set(range(int(written[1]), int(written[1]) + width)):
+                    found.append(text)
+
+    return found

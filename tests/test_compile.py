@@ -1,0 +1,185 @@
+"""The interpreter accepts code that the compiler rejects, so each variant is compiled for sm_90."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+
+import ntops_quant
+from ntops_quant import tuning
+from ntops_quant.runtime import offline
+from ntops_quant.runtime.target import HOPPER
+from tests.machine_code import compiled, count, loops, meta, overwritten_operands
+from tests.support import BF16, E4M3, E5M2, F16, F32
+
+WIDE_LOAD, WIDE_STORE, SPILL = r"LDG\.E\.128", r"STG\.E\.128", r"STL"
+
+
+def one_count_for_each_choice(rule):
+    """Return one row count for each configuration that `rule` picks."""
+    return sorted({rule(rows): rows for rows in range(40000, 0, -1)}.values())
+
+
+def experts(rows, dtype=BF16, spread=0, uniform=False):
+    weight = ntops_quant.pack_mxfp4_weight(
+        meta(32, 5760, 1440, dtype=torch.uint8), meta(32, 5760, 90, dtype=torch.uint8)
+    )
+    weight = dataclasses.replace(weight, spread=spread)
+    x = meta(32, rows // 32, 2880, dtype=dtype) if uniform else meta(rows, 2880, dtype=dtype)
+    offs = None if uniform else meta(32, dtype=torch.int32)
+
+    return ntops_quant.mxfp4_grouped_gemm(x, weight, offs, bias=meta(32, 5760))
+
+
+def linear(m, n=2112, k=7168, dtypes=(E4M3, E4M3), blocks=((1, 128), (128, 128)), scales=F32):
+    grids = [(-(-rows // b[0]), -(-k // b[1])) for rows, b in zip((m, n), blocks, strict=True)]
+
+    return ntops_quant.fp8_block_gemm(
+        meta(m, k, dtype=dtypes[0]),
+        meta(n, k, dtype=dtypes[1]),
+        *(meta(*grid, dtype=scales) for grid in grids),
+        block_a=blocks[0],
+        block_b=blocks[1],
+        bias=meta(n),
+    )
+
+
+def rope(cache, neox=False, heads=128):
+    ntops_quant.mla_rope_cache(
+        meta(9, dtype=torch.int64),
+        meta(9, heads, 192)[..., 128:] if heads else None,
+        meta(9, 576)[:, 512:],
+        meta(9, 512),
+        meta(99, 64),
+        meta(9, dtype=torch.int64),
+        meta(4, 64, 656 if "ds" in cache else 576, dtype=BF16 if cache == "auto" else torch.uint8),
+        is_neox=neox,
+        kv_cache_dtype=cache,
+        kv_cache_scale=meta(1, dtype=F32),
+    )
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize(
+    "rows",
+    one_count_for_each_choice(lambda m: tuning.mxfp4_grouped_gemm(m, 32, 5760, True, HOPPER)),
+)
+def test_mxfp4_weights_go_from_registers_to_wgmma(rows, dtype):
+    (code,) = compiled(lambda: experts(rows, dtype))
+    steps = [dict(enumerate(body)) for body in loops(code)]
+
+    assert steps
+
+    for step in steps:
+        assert count(step, r"HGMMA\S+ R\d+, R\d+")
+        assert not count(step, rf"\bSTS|SHFL|{SPILL}")
+
+
+@pytest.mark.usefixtures("both_paths")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rows": 64, "uniform": True},
+        {"rows": 999, "dtype": F16, "spread": 99},
+        {"rows": 4, "spread": 99},
+        {"rows": 999},
+    ],
+    ids=str,
+)
+def test_mxfp4_other_variants(options):
+    assert count(compiled(lambda: experts(**options))[0], "HGMMA")
+
+
+@pytest.mark.parametrize(
+    ("m", "n"),
+    [
+        (m, n)
+        for n in (2112, 24576)
+        for m in one_count_for_each_choice(
+            lambda m, n=n: tuning.fp8_block_gemm(m, n, 7168, 128, True, HOPPER)
+        )
+    ],
+)
+def test_fp8_gemm_is_on_fp8_tensor_cores(m, n):
+    code = compiled(lambda: linear(m, n))[0]
+
+    assert count(code, "QGMMA")
+    assert count(code, "UTMALDG" if m > 32 else r"LDGSTS\S*128")
+    assert not count(code, SPILL)
+
+
+@pytest.mark.usefixtures("both_paths")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"m": 7, "dtypes": (E5M2, E4M3), "scales": torch.uint8},
+        {
+            "m": 4000,
+            "dtypes": (E4M3, E5M2),
+            "scales": torch.uint8,
+            "blocks": ((128, 128), (1, 128)),
+        },
+        {"m": 100, "k": 4104},
+        {"m": 100, "blocks": ((1, 16), (32, 64))},
+    ],
+    ids=str,
+)
+def test_fp8_gemm_other_variants(options):
+    assert count(compiled(lambda: linear(**options))[0], "GMMA")
+
+
+@pytest.mark.parametrize(
+    ("gate", "activation", "extras", "width"),
+    [
+        *itertools.product(["before", "after"], ["swish", "sigmoid"], [False, True], [128]),
+        *itertools.product(["none", "before"], ["swish"], [True], [7168, 65536]),
+    ],
+)
+def test_norm_moves_16_bytes_at_a_time(gate, activation, extras, width):
+    x, weight = meta(9, width), meta(width)
+    options = {"bias": weight, "residual": x} if extras else {}
+    options |= {"activation": activation, "norm_before_gate": gate == "after"}
+    z = None if gate == "none" else x
+    (code,) = compiled(lambda: ntops_quant.rms_norm_gated(x, weight, z, **options))
+
+    assert count(code, WIDE_LOAD) == count(code, "LDG") > 0
+    assert count(code, WIDE_STORE) == count(code, "STG") > 0
+
+
+@pytest.mark.usefixtures("both_paths")
+@pytest.mark.parametrize("neox", [False, True])
+@pytest.mark.parametrize("cache", ["auto", "fp8", "fp8_e5m2", "fp8_ds_mla"])
+def test_rope_moves_queries_16_bytes_at_a_time(cache, neox):
+    (code,) = compiled(lambda: rope(cache, neox))
+
+    assert count(code, WIDE_LOAD) >= 2
+    assert count(code, WIDE_STORE) >= 2
+
+
+def test_rope_on_keys_alone_leaves_the_stand_in_alone():
+    assert not count(compiled(lambda: rope("auto", heads=0))[0], WIDE_STORE)
+
+
+@pytest.mark.parametrize("target", [("cuda", 80, 32), ("hip", "gfx942", 64)], ids=str)
+def test_portable_twins_compile_for_other_gpus(target, monkeypatch):
+    monkeypatch.setenv("NTOPS_QUANT_PORTABLE", "1")
+
+    with offline.compiling(*target) as kernels:
+        experts(4)
+        linear(100, 24576)
+        ntops_quant.rms_norm_gated(meta(9, 128), meta(128), meta(9, 128))
+        rope("fp8_ds_mla")
+
+    assert len(kernels) == 4
+
+
+def test_the_register_check_sees_a_race():
+    step = ["LDS.128 R8, [R1]", "HGMMA.64x16x16 R24, R8, gdesc[UR8], R24, gsb0"]
+
+    def race(pending):
+        wait = f"WARPGROUP.DEPBAR.LE gsb0, {pending:#x}"
+
+        return overwritten_operands(dict(enumerate([*step, wait, "@P0 BRA 0x0"])))
+
+    assert (race(1), race(0)) == (step[:1], [])
