@@ -38,6 +38,12 @@ class NormTiles(NamedTuple):
     warps: int
 
 
+class CastTiles(NamedTuple):
+    block: int  # Groups, or rows, in a tile.
+    chunk: int  # Values of each.
+    warps: int
+
+
 class RopeTiles(NamedTuple):
     block_heads: int
     warps: int
@@ -127,6 +133,22 @@ def rms_norm_gated(group: int) -> NormTiles:
 
 def mla_rope_cache(heads: int) -> RopeTiles:
     return RopeTiles(min(_ceil_pow2(heads), 32), warps=4)
+
+
+def cast(elements: int, group: int, whole: bool) -> CastTiles:
+    """Tile groups of `group` values; a program that finds their scales needs them `whole`."""
+    # Small inputs spread over more SMs; on large ones, small programs would not start fast enough.
+    size = 1024 if elements < 1 << 20 else 4096
+    chunk = min(_ceil_pow2(group), 32768 if whole else 1024)
+
+    return CastTiles(max(1, size // chunk), chunk, warps=min(max(chunk // 1024, 4), 16))
+
+
+def block_cast(height: int, group: int) -> CastTiles:
+    chunk = min(_ceil_pow2(group), 1024)
+    block = min(_ceil_pow2(height), 16384 // chunk)
+
+    return CastTiles(block, chunk, warps=min(max(block * chunk // 2048, 1), 8))
 
 
 def _cdiv(size: int, tile: int) -> int:

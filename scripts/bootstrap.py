@@ -18,7 +18,7 @@ VENV = ROOT / ".venv"
 NINETOOTHED = "0.26.0"
 VLLM = "vllm==0.26.0"
 LEAST = {"torch": (2, 10), "triton": (3, 6)}
-TOOLS = ("numpy", "pytest", "matplotlib")
+TOOLS = ("numpy", "pytest", "hypothesis", "ml_dtypes", "matplotlib")
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 
 @triton.jit
@@ -13,3 +14,12 @@ def gate(z: tl.tensor, activation: tl.constexpr) -> tl.tensor:
     root = tl.rsqrt(1.0 + tl.exp2(z * -1.4426950408889634))
 
     return (z * root if activation == "swish" else root) * root
+
+
+@triton.jit
+def silu_mul(a: tl.tensor, b: tl.tensor, ptx: tl.constexpr) -> tl.tensor:
+    """Return `silu(a) * b` as Torch and vLLM compute it: each factor is rounded to `a.dtype`."""
+    z = a.to(tl.float32)
+    silu = tl.div_rn(z, 1.0 + (libdevice.exp(-z) if ptx else tl.exp(-z))).to(a.dtype)
+
+    return (silu.to(tl.float32) * b.to(tl.float32)).to(a.dtype)

@@ -9,7 +9,7 @@ import functools
 import ninetoothed.language as ntl
 from ninetoothed import Tensor
 
-from ntops_quant.kernels import codec
+from ntops_quant.kernels import codec, scaling
 from ntops_quant.kernels.pair import Pair, constants, indexed
 
 
@@ -56,8 +56,8 @@ def application(
     # Naming the stages here makes Triton prefetch the scales along with the operands.
     for i in ntl.range(a.shape[0], num_stages=stages):
         column = (first + i) * step
-        a_scales = codec.decode_scale(scale_a.source[a_rows, column // ak])
-        b_scales = codec.decode_scale(scale_b.source[b_rows, column // bk])
+        a_scales = scaling.decode_scale(scale_a.source[a_rows, column // ak])
+        b_scales = scaling.decode_scale(scale_b.source[b_rows, column // bk])
         product = ntl.dot(codec.fp8_operand(b[i], fmt_b), ntl.trans(codec.fp8_operand(a[i], fmt_a)))
         total += product * (b_scales[:, None] * a_scales[None, :])
 

@@ -10,7 +10,7 @@ import functools
 import ninetoothed.language as ntl
 from ninetoothed import Tensor
 
-from ntops_quant.kernels import codec
+from ntops_quant.kernels import scaling
 from ntops_quant.kernels.pair import Pair, constants, indexed
 
 
@@ -64,8 +64,8 @@ def application(y, bias, scale_a, scale_b, a, b, am, ak, bn, bk, steps, has_bias
             scale_b.source[b_rows, (column + ahead) // bk],
         )
         upper_scales, lower_scales, b_scales = held if ahead else loaded
-        upper_scales = codec.decode_scale(upper_scales)[:, None] * codec.decode_scale(b_scales)
-        lower_scales = codec.decode_scale(lower_scales)[:, None] * codec.decode_scale(b_scales)
+        upper_scales = scaling.decode_scale(upper_scales)[:, None] * scaling.decode_scale(b_scales)
+        lower_scales = scaling.decode_scale(lower_scales)[:, None] * scaling.decode_scale(b_scales)
 
         weights = ntl.trans(b_tiles.load([left, column]))
         upper += ntl.dot(a_tiles.load([top, column]), weights) * upper_scales

@@ -9,7 +9,7 @@ import functools
 import ninetoothed.language as ntl
 from ninetoothed import Tensor
 
-from ntops_quant.kernels import codec, rope
+from ntops_quant.kernels import codec, rope, scaling
 from ntops_quant.kernels.pair import Pair, constants, indexed
 
 
@@ -88,15 +88,15 @@ def application(
         return
 
     if layout == "ds_mla":
-        groups = ntl.reshape(ntl.cast(values, ntl.float32), (4, 128))
-        largest = ntl.max(ntl.abs(groups), 1, keep_dims=True)
-        scales = codec.ceil_pow2(ntl.maximum(ntl.div_rn(largest, 448.0), 1e-4))
-        values = ntl.reshape(codec.quantize_fp8(groups, scales, "e4m3", native), (1, 512))
+        groups = ntl.reshape(values, (4, 128))
+        largest = scaling.amax(groups)[:, None]
+        scales = scaling.ceil_pow2(ntl.maximum(ntl.div_rn(largest, 448.0), 1e-4))
+        values = ntl.reshape(codec.quantize_fp8(groups, scales, True, "e4m3", native), (1, 512))
         cache_scales[entry, 0] = ntl.reshape(scales, (1, 4))
     elif layout != "auto":
-        values = codec.quantize_fp8(values, divisor, layout, native)
-        k0 = codec.quantize_fp8(k0, divisor, layout, native)
-        k1 = codec.quantize_fp8(k1, divisor, layout, native)
+        values = codec.quantize_fp8(values, divisor, False, layout, native)
+        k0 = codec.quantize_fp8(k0, divisor, False, layout, native)
+        k1 = codec.quantize_fp8(k1, divisor, False, layout, native)
 
     cache_latent[entry, 0] = values
     cache_k[entry, 0] = k0

@@ -10,7 +10,7 @@ import functools
 import ninetoothed.language as ntl
 from ninetoothed import Symbol, Tensor
 
-from ntops_quant.kernels import codec, mxfp4_tile, register_dot, segments
+from ntops_quant.kernels import mxfp4_tile, register_dot, scaling, segments
 from ntops_quant.kernels.pair import Pair, constants, indexed
 
 
@@ -86,7 +86,7 @@ def application(
                 total = register_dot.accumulate(total, weights, inputs, ptx)
 
             if relative:
-                total *= (codec.decode_e8m0(top) * 0.5)[:, None]
+                total *= (scaling.decode_e8m0(top) * 0.5)[:, None]
 
             if has_bias:
                 total += ntl.cast(shift, ntl.float32)[:, None]

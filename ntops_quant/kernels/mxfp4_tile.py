@@ -7,7 +7,7 @@ All reshapes and permutations here only rename registers: the packed order is th
 import triton
 import triton.language as tl
 
-from ntops_quant.kernels import codec
+from ntops_quant.kernels import scaling
 
 
 @triton.jit
@@ -18,7 +18,7 @@ def decode_relative(
     pairs = _pairs(words)
 
     if not ptx:
-        factors = codec.decode_e8m0(_scale_bytes(scales, 0)) * 2.0**-126
+        factors = scaling.decode_e8m0(_scale_bytes(scales, 0)) * 2.0**-126
         values = (_codes(pairs) * factors[:, :, :, :, None]).to(dtype)
     elif dtype == tl.bfloat16:
         values = _multiply(pairs, _scale_bytes(scales, 7), "bf16x2", dtype)
@@ -35,7 +35,7 @@ def decode_absolute(words: tl.tensor, scales: tl.tensor, tops: tl.tensor) -> tl.
     """Return the `[rows, K]` weights in fp32, whatever their scales."""
     byte = (_scale_bytes(scales, 0) + tops.to(tl.int32)[:, None, None, None] - 254) & 255
 
-    return _as_matrix(_codes(_pairs(words)) * codec.decode_e8m0(byte)[:, :, :, :, None])
+    return _as_matrix(_codes(_pairs(words)) * scaling.decode_e8m0(byte)[:, :, :, :, None])
 
 
 @triton.jit

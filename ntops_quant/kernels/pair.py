@@ -9,7 +9,7 @@ from ninetoothed import Tensor
 Pair = tuple[Callable[..., Any], Callable[..., Any], tuple[Tensor, ...]]
 
 
-def constants(**values: int | str) -> tuple[Tensor, ...]:
+def constants(**values: float | str) -> tuple[Tensor, ...]:
     """Declare parameters that are fixed when the kernel is built."""
     return tuple(Tensor(0, constexpr=True, value=v, name=name) for name, v in values.items())
 

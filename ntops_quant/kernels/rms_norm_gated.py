@@ -1,7 +1,8 @@
 """Gated RMSNorm: `y = norm(x + residual) * weight + bias`, gated by `z` before or after.
 
 A program owns one group of `block_rows` rows. A group that fits one chunk is read once; a wider
-one is read twice, first for its sum of squares.
+one is read twice, first for its sum of squares. With `quant`, the rounded result is cast to FP8 in
+groups of that size before it is stored.
 """
 
 import functools
@@ -9,28 +10,37 @@ import functools
 import ninetoothed.language as ntl
 from ninetoothed import Tensor
 
-from ntops_quant.kernels import activation
+from ntops_quant.kernels import activation, codec, groups, scaling
 from ntops_quant.kernels.pair import Pair, constants
 
 
-def arrangement(y, residual_out, x, z, residual, weight, bias, *scalars, group, block_rows, chunk):
-    def by_group(tensor):
-        tensor = tensor.tile((block_rows, group))
-        tensor.dtype = tensor.dtype.tile((block_rows, chunk)).squeeze(0)
+def arrangement(
+    y, scales, residual_out, x, z, residual, weight, bias, *scalars, group, block_rows, chunk, quant
+):
+    def by_group(tensor, unit=1):
+        """Along its second axis, `tensor` has one element for every `unit` columns."""
+        rest = tensor.shape[2:]
+        tensor = tensor.tile((block_rows, -(-group // unit), *rest))
+        tensor.dtype = tensor.dtype.tile((block_rows, chunk // unit, *rest))
+        tensor.dtype = tensor.dtype.squeeze((0, 2) if rest else 0)
 
-        return tensor
+        return tensor.squeeze(2) if rest else tensor
 
-    matrices = [tensor.flatten(end_dim=-1) for tensor in (y, residual_out, x, z, residual)]
+    matrices = [groups.as_rows(tensor) for tensor in (residual_out, x, z, residual)]
 
     # Loading the weight for each row is cheaper than handing it between threads.
     vectors = [tensor.expand((matrices[0].shape[0], -1)) for tensor in (weight, bias)]
 
-    return *map(by_group, matrices + vectors), *scalars
+    # A third axis keeps the FP8 store from changing which thread loads what, and so the sum.
+    y = by_group(groups.split(y, quant), quant) if quant else by_group(y)
+
+    return y, by_group(scales, quant or 1), *map(by_group, matrices + vectors), *scalars
 
 
 def application(
-    y, residual_out, x, z, residual, weight, bias, eps, group, act, gate, has_residual, has_bias
-):
+    y, scales, residual_out, x, z, residual, weight, bias, eps,
+    group, act, gate, has_residual, has_bias, quant, pow2, native,
+):  # fmt: skip
     squares = ntl.zeros((x.dtype.shape[0], 1), dtype=ntl.float32)
 
     if x.shape[0] > 1:
@@ -68,7 +78,13 @@ def application(
         if gate == "after":
             h *= activation.gate(gates, act)
 
-        y[i] = h
+        if quant:
+            rounded = ntl.reshape(ntl.cast(h, x.dtype.dtype), y.dtype.shape)
+            factors = codec.fp8_scale(scaling.amax(rounded), 1e-10, "e4m3", pow2)
+            y[i] = codec.quantize_fp8(rounded, factors[:, :, None], True, "e4m3", native)
+            scales[i] = scaling.encode_scale(factors, scales.dtype.dtype)
+        else:
+            y[i] = h
 
 
 def premake(
@@ -82,18 +98,20 @@ def premake(
     gate: str,
     has_residual: bool,
     has_bias: bool,
+    quant: int,
+    pow2: bool,
+    native: bool,
 ) -> Pair:
     """`gate` is "before" the norm, "after" it, or "none". Rows are spread over `leading` axes."""
-    shape = (*[None] * leading, width)
     tensors = (
-        *(
-            Tensor(shape=shape, other=0, name=name)
-            for name in ("y", "residual_out", "x", "z", "residual")
-        ),
-        *(Tensor(shape=(1, width), name=name) for name in ("weight", "bias")),
+        groups.rows("y", width),
+        groups.rows("scales", -(-width // (quant or 1))),
+        *(groups.rows(name, width, leading) for name in ("residual_out", "x", "z", "residual")),
+        *(Tensor(shape=(1, width), other=0, name=name) for name in ("weight", "bias")),
         Tensor(0, name="eps"),
         *constants(group=group, act=act, gate=gate, has_residual=has_residual, has_bias=has_bias),
+        *constants(quant=quant, pow2=pow2, native=native),
     )
-    tiles = {"group": group, "block_rows": block_rows, "chunk": chunk}
+    tiles = {"group": group, "block_rows": block_rows, "chunk": chunk, "quant": quant}
 
     return functools.partial(arrangement, **tiles), application, tensors

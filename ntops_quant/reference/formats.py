@@ -19,10 +19,17 @@ def from_e8m0(scales: torch.Tensor) -> torch.Tensor:
 
 
 def from_e2m1(packed: torch.Tensor) -> torch.Tensor:
-    """Decode two codes from each byte, the low nibble first."""
     table = torch.tensor([*E2M1, *(-value for value in E2M1)], device=packed.device)
 
-    return table[torch.stack((packed & 15, packed >> 4), -1).flatten(-2).int()]
+    return table[unpack_nibbles(packed)]
+
+
+def pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
+    return (codes[..., 0::2] + 16 * codes[..., 1::2]).to(torch.uint8)
+
+
+def unpack_nibbles(packed: torch.Tensor) -> torch.Tensor:
+    return torch.stack((packed % 16, packed // 16), -1).flatten(-2).int()
 
 
 def ceil_pow2(values: torch.Tensor) -> torch.Tensor:
@@ -38,12 +45,29 @@ def divide(dividend: torch.Tensor | float, divisor: torch.Tensor | float) -> tor
     return torch.as_tensor(dividend, device=device) / torch.as_tensor(divisor, device=device)
 
 
-def per_element(scales: torch.Tensor, shape: torch.Size, block: tuple[int, int]) -> torch.Tensor:
-    """Give each element of a matrix the fp32 scale of its block."""
-    scales = scales if scales.dtype == torch.float32 else from_e8m0(scales)
-    rows, columns = (
-        torch.arange(length, device=scales.device) // (length if size == -1 else size)
-        for length, size in zip(shape, block, strict=True)
-    )
+def block_amax(x: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
+    """Return the largest magnitude in each block of the last two axes."""
+    largest = x.float().abs()
 
-    return scales[rows][:, columns]
+    for axis, size in _blocked_axes(x.shape, block):
+        lines = largest.movedim(axis, -1)
+        lines = torch.nn.functional.pad(lines, (0, -lines.shape[-1] % size))
+        largest = lines.unflatten(-1, (-1, size)).amax(-1).movedim(-1, axis)
+
+    return largest
+
+
+def per_element(scales: torch.Tensor, shape: torch.Size, block: tuple[int, int]) -> torch.Tensor:
+    """Give each element of a tensor of `shape` the fp32 scale of its block."""
+    scales = scales if scales.dtype == torch.float32 else from_e8m0(scales)
+
+    for axis, size in _blocked_axes(shape, block):
+        scales = scales.index_select(axis, torch.arange(shape[axis], device=scales.device) // size)
+
+    return scales
+
+
+def _blocked_axes(shape: torch.Size, block: tuple[int, int]) -> list[tuple[int, int]]:
+    axes = [(axis, block[axis]) for axis in (-2, -1) if block[axis] != 1]
+
+    return [(axis, shape[axis] if size == -1 else size) for axis, size in axes]

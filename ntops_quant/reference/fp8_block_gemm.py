@@ -22,7 +22,4 @@ def fp8_block_gemm(
 
 
 def _dequantize(codes: torch.Tensor, scales: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
-    matrix = codes.double().reshape(-1, codes.shape[-1])
-    scales = formats.per_element(scales.reshape(-1, scales.shape[-1]), matrix.shape, block)
-
-    return (matrix * scales).reshape(codes.shape)
+    return codes.double() * formats.per_element(scales, codes.shape, block)

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from ntops_quant.reference.fp8_quant import fp8_quant_per_group
+
 
 def rms_norm_gated(
     x: torch.Tensor,
@@ -30,3 +32,20 @@ def rms_norm_gated(
     y = (y * gate if norm_before_gate else y).to(x.dtype)
 
     return y if residual is None else (y, summed.to(residual.dtype))
+
+
+def rms_norm_gated_fp8(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    z: torch.Tensor | None = None,
+    *,
+    quant_group_size: int = 128,
+    pow2_scale: bool = False,
+    **options: Any,
+) -> tuple[torch.Tensor, ...]:
+    result = rms_norm_gated(x, weight, z, **options)
+    y, *residual_out = result if isinstance(result, tuple) else (result,)
+
+    return *fp8_quant_per_group(
+        y, group_size=quant_group_size, pow2_scale=pow2_scale
+    ), *residual_out

@@ -1,22 +1,19 @@
 """Turns an arrangement/application pair into Triton source.
 
 This stands in for `ninetoothed.make`, which needs a GPU driver, computes offsets in 32 bits,
-shares state between threads, and trusts half-written files in its cache.
+and trusts half-written files in its cache. Like `make`, it serves one thread at a time.
 """
 
 import ast
 import functools
 import inspect
 import operator
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 from ninetoothed import Symbol, Tensor, generation
 from ninetoothed.language import attribute, call
-
-_LOCK = threading.Lock()
 
 # A dependent launch may start while the last kernel drains, so each program first waits for it.
 _DEPENDENT_LAUNCH = "triton.language.extra.cuda.gdc_wait()"
@@ -27,7 +24,6 @@ def generate(
     arrangement: Callable[..., Sequence[Tensor]],
     application: Callable[..., Any],
     tensors: Sequence[Tensor],
-    *,
     warps: int,
     stages: int,
     dependent_launch: bool,
@@ -37,7 +33,7 @@ def generate(
     generator = _Generator(_DEPENDENT_LAUNCH if dependent_launch else "")
 
     # The source stays in memory, so no file can be stale. Triton caches the machine code.
-    with _LOCK, mock.patch.object(generation, "cache_source", str):
+    with mock.patch.object(generation, "cache_source", str):
         application.__annotations__ = dict(zip(parameters, arrangement(*tensors), strict=True))
 
         return generator(application, "torch", name, warps, stages, None, False)

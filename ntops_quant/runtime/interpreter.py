@@ -2,15 +2,15 @@
 
 Triton chooses between compiling and interpreting when it is imported. Here the choice is made for
 one launch, by patches that are undone after it, so the import order does not matter. The patches
-also mend the stock interpreter, which truncates to bf16, rounds FP8 wrongly, and does arithmetic
-on the raw bits of both.
+also mend the stock interpreter, which truncates to bf16, rounds FP8 wrongly, does arithmetic on
+the raw bits of both, and rounds twice in `fma`.
 """
 
 import contextlib
 import dataclasses
 import functools
-import threading
 import types
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -21,8 +21,6 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter as stock
 
-_LOCK = threading.Lock()
-
 # NumPy lacks these types, so the interpreter holds their bits.
 _HELD_AS_BITS = {
     "bf16": torch.bfloat16,
@@ -32,10 +30,11 @@ _HELD_AS_BITS = {
 
 
 def run(function: Any, grid: tuple[int], arguments: Sequence[Any]) -> None:
-    """Run the `triton.jit` function once for each program of `grid`."""
+    """Run the `triton.jit` function once for each program of `grid`, one thread at a time."""
     parameters = function.fn.__annotations__
 
-    with _LOCK, np.errstate(all="ignore"), _interpreting():
+    with warnings.catch_warnings(), _interpreting():
+        warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about NaN and overflow.
         executor = stock.GridExecutor(_rewritten(function.fn), function.arg_names, grid)
         executor.constexprs = [name for name in parameters if "constexpr" in str(parameters[name])]
         executor(*arguments)
@@ -68,13 +67,26 @@ def _interpreting() -> Iterator[None]:
         scope.set_attr(tensor, "__index__", lambda value: int(value.handle.data.item()))
 
     def convert(value: Any, dtype: Any, rounding: Any = None) -> Any:
-        return _narrow(_widen(value).data, dtype.scalar)
+        wide = _widen(value).data
+        result = _narrow(wide, dtype.scalar)
+
+        if rounding == stock._ir.ROUNDING_MODE.RTZ:
+            bits = result.data.view(f"u{result.data.itemsize}")
+            bits -= np.abs(_widen(result).data) > np.abs(wide)
+
+        return result
+
+    def fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
+        exact = _widen(a).data.astype(np.float64) * _widen(b).data + _widen(c).data
+
+        return _narrow(exact, c.dtype.scalar)
 
     mended = {
         "options": dataclasses.replace(builder.options, sanitize_overflow=False),
         "binary_op": exact_binary_op,
         "cast_impl": convert,
         "create_fp_to_fp": convert,
+        "create_fma": fused_multiply_add,
         "create_dot": lambda a, b, *rest: create_dot(_widen(a), _widen(b), *rest),
         "create_maxnumf": lambda a, b: exact_binary_op(a, b, np.fmax),
         "create_minnumf": lambda a, b: exact_binary_op(a, b, np.fmin),

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import linecache
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -14,6 +15,9 @@ from ntops_quant.runtime import interpreter, offline
 from ntops_quant.runtime.generate import generate
 from ntops_quant.runtime.target import Target
 
+# Generating and interpreting each patch shared state while they run.
+_LOCK = threading.Lock()
+
 
 @functools.cache
 def kernel(
@@ -24,18 +28,14 @@ def kernel(
     The result takes the pair's parameters by name, less its constants, and runs on their device.
     It checks nothing: that is the wrapper's job.
     """
-    arrangement, application, tensors = premake(**options)
-    name = premake.__module__.rpartition(".")[2]
-    source = generate(
-        name,
-        arrangement,
-        application,
-        tensors,
-        warps=warps,
-        stages=stages,
-        dependent_launch=target.ptx,
-    )
-    module = _execute(source)
+    with _LOCK:
+        arrangement, application, tensors = premake(**options)
+        suffix = application.__name__.removeprefix("application")
+        name = premake.__module__.rpartition(".")[2] + suffix
+        module = _execute(
+            generate(name, arrangement, application, tensors, warps, stages, target.ptx)
+        )
+
     module[name] = _Dispatcher(module[name], target)
     constants = {
         tensor.name.rpartition("_prefix_")[2]: tensor.value
@@ -75,7 +75,8 @@ class _Dispatcher:
             options["launch_pdl"] = True
 
         if self._target.interpreted:
-            interpreter.run(self._function, grid, arguments)
+            with _LOCK:
+                interpreter.run(self._function, grid, arguments)
         elif device.type == "meta":
             offline.compile_if_asked(self._function, grid, arguments, options)
         else:

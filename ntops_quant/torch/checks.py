@@ -10,6 +10,7 @@ FLOATS = (*HALVES, torch.float32)
 PARAMETERS = (*FLOATS, torch.float64)
 INDICES = (torch.int32, torch.int64)
 FP8_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+FP8_DTYPES = {fmt: dtype for dtype, fmt in FP8_FORMATS.items()}
 E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 
 
@@ -43,12 +44,42 @@ def tensor(
         fail(name, f"be on {device}, like the other tensors", value.device)
 
 
-def rows(name: str, value: torch.Tensor, dtypes: Collection[torch.dtype]) -> None:
-    """Check a tensor that has any leading axes before its row."""
+def rows(
+    name: str, value: torch.Tensor, dtypes: Collection[torch.dtype], multiple: int = 1
+) -> None:
+    """Check a tensor that has any leading axes before a row of a `multiple` of elements."""
     tensor(name, value, dtypes)
 
     if value.ndim == 0:
         fail(name, "have at least one axis", "a scalar")
+
+    if value.shape[-1] % multiple or not value.shape[-1]:
+        expected = (
+            "positive width"
+            if multiple == 1
+            else f"width that is a positive multiple of {multiple}"
+        )
+        fail(name, f"have a {expected}", f"shape {tuple(value.shape)}")
+
+
+def single(
+    name: str,
+    value: torch.Tensor,
+    device: torch.device,
+    dtypes: Collection[torch.dtype] = (torch.float32,),
+) -> None:
+    tensor(name, value, dtypes, device=device)
+
+    if value.numel() != 1:
+        fail(name, "have one element", f"shape {tuple(value.shape)}")
+
+
+def group_size(name: str, value: int, width: int) -> int:
+    """Check the size of the groups in a row of `width`, and return it with -1 resolved."""
+    if not (isinstance(value, int) and (value > 0 or value == -1)):
+        fail(name, "be a positive integer, or -1 for the whole row", repr(value))
+
+    return width if value == -1 else min(value, width)
 
 
 def writable(name: str, value: torch.Tensor) -> None:
@@ -61,6 +92,15 @@ def writable(name: str, value: torch.Tensor) -> None:
             fail(name, "not overlap itself, since it is written in place", got)
 
         reach += stride * (size - 1)
+
+
+def word_aligned(name: str, value: torch.Tensor) -> None:
+    """Check that the rows of a tensor of bytes can be read as 32-bit words."""
+    if value.stride(-1) != 1 or any(
+        at % 4 for at in (value.storage_offset(), *value.stride()[:-1])
+    ):
+        got = f"strides {value.stride()} at offset {value.storage_offset()}"
+        fail(name, "have contiguous rows that start on 4-byte boundaries", got)
 
 
 def choice(name: str, value: object, options: Collection[object]) -> None:

@@ -8,7 +8,7 @@ from ntops_quant import runtime, tuning
 from ntops_quant.kernels import fp8_block_gemm as pointer_kernel
 from ntops_quant.kernels import fp8_block_gemm_tma as tma_kernel
 from ntops_quant.kernels import sum_splits
-from ntops_quant.torch import checks
+from ntops_quant.torch import checks, scales
 
 # A block of -1 is built as one that outgrows any axis, so that one kernel serves every M.
 _WHOLE_AXIS = 1 << 30
@@ -47,9 +47,6 @@ def fp8_block_gemm(
 
     if bias is not None:
         checks.tensor("bias", bias, checks.PARAMETERS, (n,), a.device)
-
-    if k == 0:
-        checks.fail("a", "have a positive width", 0)
 
     result = a.new_empty((*a.shape[:-1], n), dtype=out_dtype)
 
@@ -100,26 +97,22 @@ def _launch(
 
 
 def _checked_scales(
-    name: str, operand: torch.Tensor, scales: torch.Tensor, block: tuple[int, int]
+    name: str, operand: torch.Tensor, scale: torch.Tensor, block: tuple[int, int]
 ) -> tuple[torch.Tensor, tuple[int, int]]:
     """Check one operand's scales and block, and return them as the kernels take them."""
     checks.block(f"block_{name}", block)
-    height, width = (_WHOLE_AXIS if size == -1 else min(size, _WHOLE_AXIS) for size in block)
 
-    if operand.ndim != 2 and height != 1:
+    # The per-tensor cast returns its scale as `[1]`.
+    if tuple(block) == (-1, -1) and isinstance(scale, torch.Tensor) and scale.numel() == 1:
+        scale = scale.view(1, 1)
+
+    if operand.ndim != 2 and block[0] != 1:
         checks.fail(f"block_{name}", f"be one row high unless `{name}` is a matrix", block)
 
-    sizes = (*[height] * (operand.ndim - 1), width)
-    shape = [
-        1 if size == _WHOLE_AXIS else -(-length // size)
-        for length, size in zip(operand.shape, sizes, strict=True)
-    ]
-    why = f" for `{name}` of {tuple(operand.shape)} in blocks of {tuple(block)}"
-    checks.tensor(
-        f"scale_{name}", scales, (torch.float32, *checks.E8M0), shape, operand.device, why
-    )
+    scales.check(f"scale_{name}", scale, name, operand, block)
+    height, width = (_WHOLE_AXIS if size == -1 else min(size, _WHOLE_AXIS) for size in block)
 
-    return scales if scales.dtype == torch.float32 else scales.view(torch.uint8), (height, width)
+    return scales.stored(scale), (height, width)
 
 
 def _step(k: int, *widths: int) -> int:

@@ -143,9 +143,7 @@ def _fields(
     if layout != "ds_mla":
         return cache[..., :latent], cache, cache[..., latent:]
 
-    if cache.stride(2) != 1 or any(at % 4 for at in (cache.storage_offset(), *cache.stride()[:2])):
-        got = f"strides {cache.stride()} at offset {cache.storage_offset()}"
-        checks.fail("kv_cache", "have contiguous entries that start on 4-byte boundaries", got)
+    checks.word_aligned("kv_cache", cache)
 
     return (
         cache[..., :512],
@@ -158,9 +156,6 @@ def _checked_scale(scale: torch.Tensor | None, device: torch.device) -> torch.Te
     if scale is None:
         checks.fail("kv_cache_scale", "be given for a scaled FP8 cache", None)
 
-    checks.tensor("kv_cache_scale", scale, (torch.float32,), device=device)
-
-    if scale.numel() != 1:
-        checks.fail("kv_cache_scale", "have one element", f"shape {tuple(scale.shape)}")
+    checks.single("kv_cache_scale", scale, device)
 
     return scale.view(1)

@@ -1,5 +1,6 @@
-"""T3: gated RMSNorm."""
+"""T3: gated RMSNorm, alone or fused with the FP8 cast of its result."""
 
+import dataclasses
 import math
 import numbers
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 
 from ntops_quant import runtime, tuning
 from ntops_quant.kernels.rms_norm_gated import premake
-from ntops_quant.torch import checks, views
+from ntops_quant.torch import checks, scales, views
+from ntops_quant.torch.fp8_quant import fp8_quant_per_group
 
 _ACTIVATIONS = {"swish": "swish", "silu": "swish", "sigmoid": "sigmoid"}
 
@@ -40,51 +42,137 @@ def rms_norm_gated(
         `y` with the shape and dtype of `x`. With `residual`, `(y, residual_out)`, where
         `residual_out` is `x + residual` in the residual's dtype.
     """
-    checks.rows("x", x, checks.FLOATS)
-    width = x.shape[-1]
-    checks.tensor("weight", weight, checks.PARAMETERS, (width,), x.device)
-    checks.choice("activation", activation, _ACTIVATIONS)
-
-    if bias is not None:
-        checks.tensor("bias", bias, checks.PARAMETERS, (width,), x.device)
-
-    for name, value in (("z", z), ("residual", residual)):
-        if value is not None:
-            checks.tensor(name, value, checks.FLOATS, x.shape, x.device, ", like `x`")
-
-    if group_size is not None and not (
-        isinstance(group_size, int) and group_size > 0 and width % group_size == 0
-    ):
-        checks.fail("group_size", f"be a positive divisor of the width {width}", repr(group_size))
-
-    if not (isinstance(eps, numbers.Real) and 0 <= eps < math.inf):
-        checks.fail("eps", "be a finite number that is not negative", repr(eps))
-
+    norm = _Norm(x, weight, z, bias, residual, eps, group_size, norm_before_gate, activation)
     y = x.new_empty(x.shape)
-    residual_out = y if residual is None else residual.new_empty(x.shape)
+    residual_out = norm.launch(y)
 
-    if x.numel():
-        group = group_size or width
+    return y if residual is None else (y, residual_out)
+
+
+def rms_norm_gated_fp8(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    z: torch.Tensor | None = None,
+    *,
+    quant_group_size: int = 128,
+    pow2_scale: bool = False,
+    scale_layout: str = "row",
+    scale_dtype: torch.dtype = torch.float32,
+    bias: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    eps: float = 1e-6,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+    activation: str = "swish",
+) -> Any:
+    """Return the e4m3 bytes and scales of `fp8_quant_per_group(rms_norm_gated(...))`.
+
+    `quant_group_size` is the cast's `group_size`; the other arguments are those of the two. It is
+    one kernel if that size is a power of two up to 16384 and no cast group straddles two norm
+    groups. Otherwise the two run in turn.
+
+    Returns:
+        `(q, scale)`, or with `residual`, `(q, scale, residual_out)`.
+    """
+    norm = _Norm(x, weight, z, bias, residual, eps, group_size, norm_before_gate, activation)
+    width = x.shape[-1]
+    quant = checks.group_size("quant_group_size", quant_group_size, width)
+    layout: dict[str, Any] = {
+        "pow2_scale": pow2_scale,
+        "scale_layout": scale_layout,
+        "scale_dtype": scale_dtype,
+    }
+    scale = scales.allocate(x, (*x.shape[:-1], -(-width // quant)), **layout)
+    chunk = tuning.rms_norm_gated(norm.group).chunk
+
+    # A single cast group may as well be as wide as the tile.
+    unit = chunk if quant == width <= chunk else quant
+
+    if chunk % unit == 0 and (norm.group == width or norm.group % quant == 0):
+        q = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+        residual_out = norm.launch(
+            q.view(torch.uint8), scales.stored(scale), unit, bool(pow2_scale)
+        )
+    else:
+        y = x.new_empty(x.shape)
+        residual_out = norm.launch(y)
+        q, scale = fp8_quant_per_group(y, group_size=quant, **layout)
+
+    return (q, scale) if residual is None else (q, scale, residual_out)
+
+
+@dataclasses.dataclass
+class _Norm:
+    """A call's arguments, checked."""
+
+    x: torch.Tensor
+    weight: torch.Tensor
+    z: torch.Tensor | None
+    bias: torch.Tensor | None
+    residual: torch.Tensor | None
+    eps: float
+    group_size: int | None
+    norm_before_gate: bool
+    activation: str
+
+    def __post_init__(self) -> None:
+        x, size, eps = self.x, self.group_size, self.eps
+        checks.rows("x", x, checks.FLOATS)
+        width = x.shape[-1]
+        checks.tensor("weight", self.weight, checks.PARAMETERS, (width,), x.device)
+        checks.choice("activation", self.activation, _ACTIVATIONS)
+
+        if self.bias is not None:
+            checks.tensor("bias", self.bias, checks.PARAMETERS, (width,), x.device)
+
+        for name, value in (("z", self.z), ("residual", self.residual)):
+            if value is not None:
+                checks.tensor(name, value, checks.FLOATS, x.shape, x.device, ", like `x`")
+
+        if size is not None and not (isinstance(size, int) and size > 0 and width % size == 0):
+            checks.fail("group_size", f"be a positive divisor of the width {width}", repr(size))
+
+        if not (isinstance(eps, numbers.Real) and 0 <= eps < math.inf):
+            checks.fail("eps", "be a finite number that is not negative", repr(eps))
+
+    @property
+    def group(self) -> int:
+        return self.group_size or self.x.shape[-1]
+
+    def launch(
+        self, y: torch.Tensor, scale: torch.Tensor | None = None, quant: int = 0, pow2: bool = False
+    ) -> torch.Tensor | None:
+        """Fill `y`, with `quant` also `scale`, and return the new residual."""
+        x, z, residual, target = self.x, self.z, self.residual, runtime.target_of(self.x.device)
+        residual_out = None if residual is None else residual.new_empty(x.shape)
+
+        if not x.numel():
+            return residual_out
 
         # An absent tensor has a stand-in, which the kernel leaves alone.
-        named = {"y": y, "residual_out": residual_out, "x": x, "z": z, "residual": residual}
+        named = {"residual_out": residual_out, "x": x, "z": z, "residual": residual}
         matrices = views.merge_leading([x if t is None else t for t in named.values()])
         runtime.kernel(
             premake,
-            runtime.target_of(x.device),
+            target,
             leading=matrices[0].ndim - 1,
-            width=width,
-            group=group,
-            act=_ACTIVATIONS[activation],
-            gate="none" if z is None else "after" if norm_before_gate else "before",
+            width=x.shape[-1],
+            group=self.group,
+            act=_ACTIVATIONS[self.activation],
+            gate="none" if z is None else "after" if self.norm_before_gate else "before",
             has_residual=residual is not None,
-            has_bias=bias is not None,
-            **tuning.rms_norm_gated(group)._asdict(),
+            has_bias=self.bias is not None,
+            quant=quant,
+            pow2=pow2,
+            native=target.native,
+            **tuning.rms_norm_gated(self.group)._asdict(),
         )(
+            y=views.rows(y),
+            scales=views.rows(y if scale is None else scale),
             **dict(zip(named, matrices, strict=True)),
-            weight=weight[None],
-            bias=(weight if bias is None else bias)[None],
-            eps=float(eps),
+            weight=self.weight[None],
+            bias=(self.weight if self.bias is None else self.bias)[None],
+            eps=float(self.eps),
         )
 
-    return y if residual is None else (y, residual_out)
+        return residual_out

@@ -1,0 +1,45 @@
+"""MXFP4: groups of 32 E2M1 codes under one E8M0 scale. A program owns `block` groups."""
+
+import functools
+
+import ninetoothed.language as ntl
+
+from ntops_quant.kernels import groups, packed_codec, scaling
+from ntops_quant.kernels.pair import Pair, constants
+
+
+def arrangement(values, packed, scales, *flags, block):
+    return (
+        groups.chunks(values, 32, block, 32),
+        groups.chunks(packed, 16, block, 16),
+        groups.scales(scales, block),
+        *flags,
+    )
+
+
+def application_quant(values, packed, scales, mode):
+    wide = ntl.cast(values, ntl.float32)
+    byte = packed_codec.mxfp4_scale(wide, mode)
+    codes = packed_codec.encode_e2m1(wide * scaling.decode_e8m0(254 - byte)[:, None])
+    packed = packed_codec.pack_nibbles(codes)
+    scales = byte
+
+
+def application_dequant(values, packed, scales):
+    pairs, factors = packed, scaling.decode_e8m0(scales)
+    values = packed_codec.decode_e2m1(packed_codec.unpack_nibbles(pairs)) * factors[:, None]
+
+
+def premake(*, leading: tuple[int, ...], width: int, block: int, mode: str | None) -> Pair:
+    """Quantize under the scale rule `mode`, or dequantize if it is `None`."""
+    tensors = (
+        groups.rows("values", width, leading[0]),
+        groups.rows("packed", width // 2, leading[1]),
+        groups.rows("scales", width // 32, leading[2]),
+    )
+    arrange = functools.partial(arrangement, block=block)
+
+    if mode is None:
+        return arrange, application_dequant, tensors
+
+    return arrange, application_quant, (*tensors, *constants(mode=mode))

@@ -1,0 +1,140 @@
+"""Fake quantization for training, with the straight-through gradient."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from ntops_quant import runtime, tuning
+from ntops_quant.kernels.fake_quant import premake
+from ntops_quant.torch import checks, scales, views
+
+_ZERO_POINTS = (*checks.INDICES, torch.int16, torch.int8, torch.uint8)
+
+
+def fake_quant(
+    x: torch.Tensor,
+    scale: torch.Tensor | float,
+    zero_point: torch.Tensor | int | None = None,
+    *,
+    qmin: int = -8,
+    qmax: int = 7,
+    axis: int | None = None,
+) -> torch.Tensor:
+    """Return `(clamp(u, qmin, qmax) - zero_point) * scale` in `x.dtype`.
+
+    Here `u = round(x * (1 / scale)) + zero_point`, with ties to even. The gradient reaches `x`
+    where `qmin <= u <= qmax`. The scale gets none.
+
+    Args:
+        x: bf16, fp16 or fp32, of any shape.
+        scale: fp32: one element or, with `axis`, one for each index along that axis.
+        zero_point: Integers, shaped like `scale`.
+    """
+    checks.tensor("x", x, checks.FLOATS)
+
+    if not (isinstance(qmin, int) and isinstance(qmax, int) and -(2**24) <= qmin <= qmax <= 2**24):
+        checks.fail(
+            "qmin` and `qmax", "be integers in order, within ±2^24", f"{qmin!r} and {qmax!r}"
+        )
+
+    if axis is not None and not (isinstance(axis, int) and -x.ndim <= axis < x.ndim):
+        checks.fail("axis", f"be an axis of `x`, which has {x.ndim}", repr(axis))
+
+    def checked(name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> torch.Tensor:
+        if axis is None:
+            return scales.single(name, value, x.device, dtypes)
+
+        checks.tensor(name, value, dtypes, (x.shape[axis],), x.device, f" for axis {axis}")
+
+        return value.detach()
+
+    scale = checked("scale", scale, (torch.float32,))
+    zero_point = None if zero_point is None else checked("zero_point", zero_point, _ZERO_POINTS)
+
+    return _StraightThrough.apply(x, scale, zero_point, _Grid("int", qmin, qmax, axis))
+
+
+def fake_quant_fp8(
+    x: torch.Tensor, scale: torch.Tensor | float, *, fmt: str = "e4m3"
+) -> torch.Tensor:
+    """Return `fp8_dequant(*fp8_quant_per_tensor(x, scale))` in `x.dtype`.
+
+    The gradient reaches `x` where `|x / scale|` is at most the format's largest value. The scale,
+    one fp32 element, gets none.
+    """
+    checks.tensor("x", x, checks.FLOATS)
+    checks.choice("fmt", fmt, checks.FP8_DTYPES)
+
+    return _StraightThrough.apply(x, scales.single("scale", scale, x.device), None, _Grid(fmt))
+
+
+class _Grid(NamedTuple):
+    fmt: str
+    qmin: int = 0
+    qmax: int = 0
+    axis: int | None = None
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor | None, grid: _Grid
+    ) -> torch.Tensor:
+        # The backward pass finds the mask again, so that this one allocates only its result.
+        ctx.save_for_backward(x, scale, zero_point)
+        ctx.grid = grid
+
+        return _launch(None, x, scale, zero_point, grid)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        x, scale, zero_point = ctx.saved_tensors
+
+        return _launch(grad, x, scale, zero_point, ctx.grid), None, None, None
+
+
+def _launch(
+    grad: torch.Tensor | None,
+    x: torch.Tensor,
+    scale: torch.Tensor,
+    zero_point: torch.Tensor | None,
+    grid: _Grid,
+) -> torch.Tensor:
+    y = x.new_empty(x.shape)
+
+    if not y.numel():
+        return y
+
+    if grid.axis is None:
+        height, width, by_column = 1, views.elements(x).shape[-1], False
+    else:
+        inner = math.prod(x.shape[grid.axis :][1:])
+        by_column = inner == 1
+        height, width = (1, len(scale)) if by_column else (len(scale), inner)
+
+    # An absent tensor has a stand-in, which the kernel leaves alone.
+    values = {"y": y, "x": x, "grad": x if grad is None else grad}
+    channels = {"scale": scale, "zero_point": scale if zero_point is None else zero_point}
+    target = runtime.target_of(x.device)
+    runtime.kernel(
+        premake,
+        target,
+        height=height,
+        width=width,
+        by_column=by_column,
+        fmt=grid.fmt,
+        qmin=grid.qmin,
+        qmax=grid.qmax,
+        has_zero_point=zero_point is not None,
+        backward=grad is not None,
+        native=target.native,
+        **tuning.cast(x.numel(), width, False)._asdict(),
+    )(
+        **{name: tensor.reshape(-1, height, width) for name, tensor in values.items()},
+        **{name: tensor.view(1, height, -1) for name, tensor in channels.items()},
+    )
+
+    return y

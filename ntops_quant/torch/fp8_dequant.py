@@ -1,0 +1,66 @@
+"""The decoder of all the FP8 casts."""
+
+import torch
+
+from ntops_quant import runtime, tuning
+from ntops_quant.kernels.fp8_dequant import premake
+from ntops_quant.torch import checks, scales, views
+
+
+def fp8_dequant(
+    q: torch.Tensor,
+    scale: torch.Tensor,
+    *,
+    block: tuple[int, int] = (-1, -1),
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> torch.Tensor:
+    """Return `q * scale`, computed in fp32 and rounded once.
+
+    Args:
+        q: e4m3 or e5m2, with any strides.
+        scale: fp32 or E8M0, with any strides, shaped as the cast returned it.
+        block: What one scale covers: `(-1, -1)` for the per-tensor cast, `(1, -1)` per token,
+            `(1, group_size)` per group, or the per-block cast's `block`.
+        out_dtype: bf16, fp16 or fp32.
+    """
+    checks.tensor("q", q, checks.FP8_FORMATS)
+    checks.block("block", block)
+    checks.choice("out_dtype", out_dtype, checks.FLOATS)
+    checks.tensor("scale", scale, scales.DTYPES, device=q.device)
+    per_tensor = tuple(block) == (-1, -1) and scale.numel() == 1
+
+    if not per_tensor:
+        checks.rows("q", q, checks.FP8_FORMATS)
+        scales.check("scale", scale, "q", q, block)
+
+    y = q.new_empty(q.shape, dtype=out_dtype)
+
+    if not y.numel():
+        return y
+
+    codes, scale, height = q.view(torch.uint8), scales.stored(scale), 1
+
+    if per_tensor:
+        codes = views.elements(codes)
+        scale = scale.view(1, 1).expand(codes.numel() // codes.shape[-1], 1)
+    elif block[0] == 1 or q.shape[-2] == 1:
+        codes, scale = views.rows(codes), views.rows(scale)
+    else:
+        height = q.shape[-2] if block[0] == -1 else block[0]
+        scale = scale[None] if q.ndim == 2 else scale
+
+    width, target = codes.shape[-1], runtime.target_of(q.device)
+    group = checks.group_size("block", block[1], width)
+    runtime.kernel(
+        premake,
+        target,
+        leading=views.leading(codes, scale),
+        width=width,
+        height=height,
+        group=group,
+        fmt=checks.FP8_FORMATS[q.dtype],
+        native=target.native,
+        **tuning.cast(y.numel(), group, False)._asdict(),
+    )(y=y.view(-1, width), q=codes, scales=scale)
+
+    return y

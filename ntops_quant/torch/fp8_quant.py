@@ -1,0 +1,243 @@
+"""FP8 casts with a scale for each tensor, token, group or block.
+
+Each takes bf16, fp16 or fp32 with any strides, and returns `(q, scale)` with `x ≈ q * scale`. `fmt`
+is "e4m3" or "e5m2", whose largest values, `MAX`, are 448 and 57344. Codes saturate there.
+"""
+
+import numbers
+
+import torch
+
+from ntops_quant import runtime, tuning
+from ntops_quant.kernels import fp8_quant_per_block as block_kernel
+from ntops_quant.kernels import fp8_quant_per_group as group_kernel
+from ntops_quant.kernels import fp8_quant_per_tensor as tensor_kernel
+from ntops_quant.torch import checks, scales, views
+
+Quantized = tuple[torch.Tensor, torch.Tensor]
+
+_MOST_MAXIMA = 512  # Programs that search a tensor for its largest magnitude.
+
+
+def fp8_quant_per_tensor(
+    x: torch.Tensor,
+    scale: torch.Tensor | float | None = None,
+    *,
+    fmt: str = "e4m3",
+    rounding: str = "even",
+) -> Quantized:
+    """Encode `x * (1 / scale)`, and return it with a new `[1]` scale.
+
+    Args:
+        scale: One fp32 element. By default it is `amax / MAX`, found on the device. Where it is 0,
+            all bytes are 0 and the scale returned is 1.
+        rounding: "even", or "half_away" for InfiniCore's e4m3 bytes.
+    """
+    checks.tensor("x", x, checks.FLOATS)
+    checks.choice("rounding", rounding, ("even", "half_away"))
+    q = _codes_like(x, fmt)
+
+    if rounding == "half_away" and fmt != "e4m3":
+        checks.fail("fmt", "be 'e4m3' for 'half_away' rounding", repr(fmt))
+
+    given = None if scale is None else scales.single("scale", scale, x.device)
+
+    if not x.numel():
+        return q, x.new_ones(1, dtype=torch.float32) if given is None else given.clone()
+
+    x, target = views.elements(x), runtime.target_of(x.device)
+    width = x.shape[-1]
+    tiles = tuning.cast(x.numel(), width, False)
+    sizes = {"leading": x.ndim - 1, "width": width, **tiles._asdict()}
+
+    if given is None:
+        programs = min(-(-x.numel() // (tiles.block * tiles.chunk)), _MOST_MAXIMA)
+        given = x.new_empty(programs, dtype=torch.float32)
+        runtime.kernel(tensor_kernel.premake_amax, target, **sizes)(maxima=given, x=x)
+
+    result = given.new_empty(1)
+    runtime.kernel(
+        tensor_kernel.premake,
+        target,
+        maxima=_MOST_MAXIMA if scale is None else 0,
+        fmt=fmt,
+        half_away=rounding == "half_away",
+        native=target.native,
+        **sizes,
+    )(q=q.view(torch.uint8).view(-1, width), x=x, given=given, scale=result)
+
+    return q, result
+
+
+def fp8_quant_per_token(
+    x: torch.Tensor, *, fmt: str = "e4m3", scale_ub: torch.Tensor | float | None = None
+) -> Quantized:
+    """Encode `x / scale`, with scales `[..., 1]` of `max(amax / MAX, 1 / (MAX * 512))`.
+
+    `scale_ub`, one fp32 element, caps each row's `amax`.
+    """
+    checks.rows("x", x, checks.FLOATS)
+    q, scale = _codes_like(x, fmt), scales.allocate(x, (*x.shape[:-1], 1))
+    bound = None if scale_ub is None else scales.single("scale_ub", scale_ub, x.device)
+    _by_groups(q, scale, x, x.shape[-1], "token" if bound is None else "bounded token", bound=bound)
+
+    return q, scale
+
+
+def fp8_quant_per_group(
+    x: torch.Tensor,
+    *,
+    group_size: int = 128,
+    fmt: str = "e4m3",
+    eps: float = 1e-10,
+    pow2_scale: bool = False,
+    scale_layout: str = "row",
+    scale_dtype: torch.dtype = torch.float32,
+) -> Quantized:
+    """Encode `x / scale`, with scales `[..., ceil(K / group_size)]` of `max(amax, eps) / MAX`.
+
+    Args:
+        pow2_scale: Round the scales up to powers of two (UE8M0), from 1e-10 on.
+        scale_layout: "row" is contiguous, "column" has strides `(1, rows)`, and "tma" also starts
+            each column on a 16-byte boundary. All leading axes count as rows.
+        scale_dtype: fp32 or, with `pow2_scale`, E8M0 bytes as `float8_e8m0fnu` or uint8.
+    """
+    checks.rows("x", x, checks.FLOATS)
+
+    if not (isinstance(eps, numbers.Real) and 1e-35 <= eps <= 1e35):
+        checks.fail("eps", "be a number from 1e-35 to 1e35", repr(eps))
+
+    return _per_group(x, None, group_size, fmt, eps, pow2_scale, scale_layout, scale_dtype)
+
+
+def silu_mul_fp8(
+    x: torch.Tensor,
+    *,
+    group_size: int = 128,
+    pow2_scale: bool = False,
+    scale_layout: str = "row",
+    scale_dtype: torch.dtype = torch.float32,
+) -> Quantized:
+    """Return `fp8_quant_per_group(silu(x[..., :D]) * x[..., D:])` in e4m3, in one pass.
+
+    The SiLU and the product are each rounded to `x.dtype`, as they are when run apart.
+    """
+    checks.rows("x", x, checks.FLOATS, multiple=2)
+    gate, up = x.chunk(2, -1)
+
+    return _per_group(gate, up, group_size, "e4m3", 1e-10, pow2_scale, scale_layout, scale_dtype)
+
+
+def fp8_quant_per_block(
+    x: torch.Tensor,
+    *,
+    block: tuple[int, int] = (128, 128),
+    fmt: str = "e4m3",
+    pow2_scale: bool = False,
+    scale_layout: str = "row",
+    scale_dtype: torch.dtype = torch.float32,
+) -> Quantized:
+    """Encode `x * (1 / scale)`, with a scale of `max(amax, 1e-4) / MAX` for each block.
+
+    `x` is `[..., M, K]`, each matrix with blocks of its own; -1 in `block` is the whole axis. The
+    scales are `[..., ceil(M / block[0]), ceil(K / block[1])]`, with the per-group cast's options.
+    """
+    checks.rows("x", x, checks.FLOATS)
+    checks.block("block", block)
+    grid = scales.grid("x", x, block)
+    q = _codes_like(x, fmt)
+    scale = scales.allocate(x, grid, pow2_scale, scale_layout, scale_dtype)
+
+    if not x.numel():
+        return q, scale
+
+    x, target = x[(None,) * (3 - x.ndim)], runtime.target_of(x.device)
+    rows, width = x.shape[-2:]
+    height, group = (
+        rows if block[0] == -1 else block[0],
+        checks.group_size("block", block[1], width),
+    )
+    runtime.kernel(
+        block_kernel.premake,
+        target,
+        leading=x.ndim - 1,
+        width=width,
+        height=height,
+        group=group,
+        fmt=fmt,
+        pow2=bool(pow2_scale),
+        native=target.native,
+        **tuning.block_cast(height, group)._asdict(),
+    )(
+        q=q.view(torch.uint8).view(-1, rows, width),
+        x=x,
+        scales=scales.stored(scale).view(-1, -(-rows // height), grid[-1]),
+    )
+
+    return q, scale
+
+
+def _codes_like(x: torch.Tensor, fmt: str) -> torch.Tensor:
+    checks.choice("fmt", fmt, checks.FP8_DTYPES)
+
+    return x.new_empty(x.shape, dtype=checks.FP8_DTYPES[fmt])
+
+
+def _per_group(
+    x: torch.Tensor,
+    up: torch.Tensor | None,
+    group_size: int,
+    fmt: str,
+    eps: float,
+    pow2: bool,
+    layout: str,
+    dtype: torch.dtype,
+) -> Quantized:
+    group = checks.group_size("group_size", group_size, x.shape[-1])
+    shape = (*x.shape[:-1], -(-x.shape[-1] // group))
+    q = _codes_like(x, fmt)
+    scale = scales.allocate(x, shape, pow2, layout, dtype)
+    _by_groups(q, scale, x, group, "pow2 group" if pow2 else "group", up=up, eps=float(eps))
+
+    return q, scale
+
+
+def _by_groups(
+    q: torch.Tensor,
+    scale: torch.Tensor,
+    x: torch.Tensor,
+    group: int,
+    rule: str,
+    *,
+    up: torch.Tensor | None = None,
+    bound: torch.Tensor | None = None,
+    eps: float = 0.0,
+) -> None:
+    if not x.numel():
+        return
+
+    # An absent tensor has a stand-in, which the kernel leaves alone.
+    gated, target = up is not None, runtime.target_of(x.device)
+    count = 0 if x.shape[-1] % group else scale.shape[-1]
+    tensors = q.view(torch.uint8), x, x if up is None else up, scales.stored(scale)
+    codes, x, up, factors = views.groups(count, *tensors)
+    runtime.kernel(
+        group_kernel.premake,
+        target,
+        leading=x.ndim - 1,
+        width=x.shape[-1],
+        group=group,
+        rule=rule,
+        gated=gated,
+        fmt=checks.FP8_FORMATS[q.dtype],
+        native=target.native,
+        ptx=target.ptx,
+        **tuning.cast(x.numel(), group, True)._asdict(),
+    )(
+        q=codes,
+        x=x,
+        up=up,
+        scales=factors,
+        bound=x if bound is None else bound,
+        eps=eps,
+    )
