@@ -1,7 +1,22 @@
 import zlib
 
+import hypothesis
 import pytest
 import torch
+
+# Each example builds a kernel, so there are few; `--hypothesis-profile=thorough` runs more.
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=12,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.register_profile(
+    "thorough", hypothesis.settings.get_profile("quick"), max_examples=200
+)
+hypothesis.settings.load_profile("quick")
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,11 @@
 """Inputs and comparisons that the tests share."""
 
+import ml_dtypes
+import numpy as np
 import torch
+
+import ntops_quant
+from ntops_quant import reference
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -68,3 +73,44 @@ def assert_same_bits(got, want):
         f"{int(wrong.sum())} of {wrong.numel()} differ, first at {wrong.nonzero()[0].tolist()}:"
         f" {got.float()[wrong][0]} against {want.float()[wrong][0]}"
     )
+
+
+def assert_matches_reference(name, *arguments, **options):
+    """Hold a cast to its reference bit for bit, and return its results."""
+    got, want = (getattr(side, name)(*arguments, **options) for side in (ntops_quant, reference))
+
+    for ours, theirs in zip(
+        *((r if isinstance(r, tuple) else (r,)) for r in (got, want)), strict=True
+    ):
+        assert_same_bits(ours, theirs)
+
+    return got
+
+
+def every_finite_value(dtype):
+    """Return all 65,536 patterns, with zeros in place of the infinities and NaNs."""
+    return every_value(dtype).nan_to_num(0, 0, 0)
+
+
+def ties_and_neighbours(grid):
+    """Return the midpoints of the sorted `grid` in fp32, with the numbers next to them, ± each."""
+    ties = (grid[:-1].float() + grid[1:].float()) / 2
+    values = torch.cat([ties.nextafter(ties * 0), ties, ties.nextafter(ties * 2)])
+
+    return torch.cat([values, -values]).to(DEVICE)
+
+
+def independent_codes(values, dtype):
+    """Encode with `ml_dtypes`, which shares nothing with Torch or with us, after saturating."""
+    largest = float(ml_dtypes.finfo(dtype).max)
+
+    with np.errstate(invalid="ignore"):
+        codes = values.float().clamp(-largest, largest).cpu().numpy().astype(dtype)
+
+    return torch.from_numpy(codes.view(np.uint8)).to(DEVICE)
+
+
+def independent_values(codes, dtype):
+    values = codes.view(torch.uint8).cpu().numpy().view(dtype).astype(np.float32)
+
+    return torch.from_numpy(values).to(DEVICE)

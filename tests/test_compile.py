@@ -171,7 +171,10 @@ def test_portable_twins_compile_for_other_gpus(target, monkeypatch):
         ntops_quant.rms_norm_gated(meta(9, 128), meta(128), meta(9, 128))
         rope("fp8_ds_mla")
 
-    assert len(kernels) == 4
+        for cast in ("token", "e5m6", "mxfp4 ceil", "int4", "silu", "from groups"):
+            (ENCODERS | OTHER_CASTS)[cast](meta(ROWS, WIDTH))
+
+    assert len(kernels) == 10
 
 
 def test_the_register_check_sees_a_race():
@@ -183,3 +186,73 @@ def test_the_register_check_sees_a_race():
         return overwritten_operands(dict(enumerate([*step, wait, "@P0 BRA 0x0"])))
 
     assert (race(1), race(0)) == (step[:1], [])
+
+
+def fake(x, scale, **options):
+    y = ntops_quant.fake_quant(x.requires_grad_(), scale, scale.int(), **options)
+
+    return y.backward(meta(*x.shape))
+
+
+ROWS, WIDTH = 4096, 7168
+GROUP_SCALES = meta(ROWS, WIDTH // 128, dtype=F32)
+ONE = meta(1, dtype=F32)
+E8M0_COLUMNS = {"pow2_scale": True, "scale_layout": "tma", "scale_dtype": torch.uint8}
+
+# Each of these reads its input once.
+ENCODERS = {
+    "static": lambda x: ntops_quant.fp8_quant_per_tensor(x, ONE, fmt="e5m2"),
+    "half away": lambda x: ntops_quant.fp8_quant_per_tensor(x, ONE, rounding="half_away"),
+    "token": lambda x: ntops_quant.fp8_quant_per_token(x, fmt="e5m2"),
+    "bounded token": lambda x: ntops_quant.fp8_quant_per_token(x, scale_ub=ONE),
+    "group": ntops_quant.fp8_quant_per_group,
+    "pow2 group": lambda x: ntops_quant.fp8_quant_per_group(x, **E8M0_COLUMNS),
+    "block": ntops_quant.fp8_quant_per_block,
+    "pow2 block": lambda x: ntops_quant.fp8_quant_per_block(x, **E8M0_COLUMNS),
+    "e5m6": ntops_quant.e5m6_encode,
+    "pow2 e5m6": lambda x: ntops_quant.e5m6_encode(x, pow2_scale=True),
+    "mxfp4 floor": ntops_quant.mxfp4_quant,
+    "mxfp4 ceil": lambda x: ntops_quant.mxfp4_quant(x, scale_mode="ceil"),
+    "mxfp4 even": lambda x: ntops_quant.mxfp4_quant(x, scale_mode="even"),
+    "int4": ntops_quant.int4_quant,
+    "static int4": lambda x: ntops_quant.int4_quant(x, GROUP_SCALES, encoding="offset8"),
+}
+OTHER_CASTS = {
+    "dynamic": ntops_quant.fp8_quant_per_tensor,
+    "wide": lambda x: ntops_quant.fp8_quant_per_token(x.view(16, -1)),
+    "silu": ntops_quant.silu_mul_fp8,
+    "norm": lambda x: ntops_quant.rms_norm_gated_fp8(x, x[0], x),
+    "pow2 norm": lambda x: ntops_quant.rms_norm_gated_fp8(x, x[0], residual=x, **E8M0_COLUMNS),
+    "from tensor": lambda x: ntops_quant.fp8_dequant(x.to(E5M2), ONE),
+    "from groups": lambda x: ntops_quant.fp8_dequant(x.to(E4M3), GROUP_SCALES, block=(1, 128)),
+    "from blocks": lambda x: ntops_quant.fp8_dequant(
+        x.to(E4M3), GROUP_SCALES[:32].byte(), block=(128, 128)
+    ),
+    "from e5m6": lambda x: ntops_quant.e5m6_decode(
+        meta(ROWS, WIDTH // 2 * 3, dtype=torch.uint8), meta(ROWS, 1, dtype=F32)
+    ),
+    "from mxfp4": lambda x: ntops_quant.mxfp4_dequant(x.byte(), x[:, ::16].byte()),
+    "from int4": lambda x: ntops_quant.int4_dequant(x[:, ::2].byte(), GROUP_SCALES, cols=WIDTH),
+    "fake": lambda x: fake(x, ONE),
+    "fake by row": lambda x: fake(x, meta(ROWS, dtype=F32), axis=0),
+    "fake by column": lambda x: fake(x, meta(WIDTH, dtype=F32), axis=1),
+    "fake fp8": lambda x: ntops_quant.fake_quant_fp8(x.requires_grad_(), ONE).backward(x.detach()),
+}
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_encoders_read_their_input_once_and_16_bytes_at_a_time(name):
+    (code,) = compiled(lambda: ENCODERS[name](meta(ROWS, WIDTH)))
+    whole_rows = "token" in name or "e5m6" in name
+    tiles = tuning.cast(ROWS * WIDTH, WIDTH if whole_rows else 16, True)
+    tiles = tuning.block_cast(128, 128) if "block" in name else tiles
+
+    assert count(code, WIDE_LOAD) == tiles.block * tiles.chunk // (tiles.warps * 32 * 8)
+    assert not count(code, SPILL)
+
+
+@pytest.mark.parametrize("name", OTHER_CASTS)
+def test_other_casts_move_16_bytes_at_a_time(name):
+    for code in compiled(lambda: OTHER_CASTS[name](meta(ROWS, WIDTH))):
+        assert count(code, WIDE_STORE if name.startswith("from") else WIDE_LOAD)
+        assert not count(code, SPILL)

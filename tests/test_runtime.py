@@ -33,7 +33,8 @@ def state():
     owners = tl, tl.core, tl.math, tl.tensor, tl.dtype, triton.JITFunction, interpreter
     owners += interpreter.interpreter_builder, interpreter.InterpreterBuilder, triton.runtime.driver
 
-    found = {(id(o), name): inspect.getattr_static(o, name, None) for o in owners for name in dir(o)}
+    names = [(owner, name) for owner in owners for name in dir(owner) if name != "__annotations__"]
+    found = {(id(owner), name): inspect.getattr_static(owner, name, None) for owner, name in names}
 
     return found | {"mode": os.environ.get("TRITON_INTERPRET")}
 
