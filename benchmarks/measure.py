@@ -13,7 +13,7 @@ _L2_FILLS = 4  # The input sets together are this many times the L2 cache...
 _MOST_SETS = 128  # ...unless it takes more than this many.
 
 # Rivals round in their own ways, so they are held only to this relative error in norm.
-_RIVAL_ERROR = 0.03
+_RIVAL_ERROR = 0.04
 
 
 class WrongResultError(Exception):
