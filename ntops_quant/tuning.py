@@ -65,16 +65,19 @@ def mxfp4_grouped_gemm(
 
         return Mxfp4Tiles(16, 128, 64, heights=1, warps=4, stages=4)
 
+    if per_expert <= 12:
+        return Mxfp4Tiles(32, 128, 64, heights=2, warps=4, stages=4)
+
     if per_expert <= 20:
         return Mxfp4Tiles(32, 128, 64, heights=1, warps=4, stages=5)
 
     if per_expert <= 80:
         return Mxfp4Tiles(64, 128, 64, heights=3, warps=4, stages=4)
 
-    if per_expert <= 192:
+    if per_expert <= 384:
         return Mxfp4Tiles(128, 128, 64, heights=4, warps=4, stages=4)
 
-    return Mxfp4Tiles(256, 128, 64, heights=4, warps=8, stages=4)
+    return Mxfp4Tiles(256, 128, 128, heights=4, warps=8, stages=3)
 
 
 def fp8_block_gemm(
@@ -135,13 +138,17 @@ def mla_rope_cache(heads: int) -> RopeTiles:
     return RopeTiles(min(_ceil_pow2(heads), 32), warps=4)
 
 
-def cast(elements: int, group: int, whole: bool) -> CastTiles:
+def cast(elements: int, group: int, whole: bool, bits: int = 8) -> CastTiles:
     """Tile groups of `group` values; a program that finds their scales needs them `whole`."""
     # Small inputs spread over more SMs; on large ones, small programs would not start fast enough.
     size = 1024 if elements < 1 << 20 else 4096
     chunk = min(_ceil_pow2(group), 32768 if whole else 1024)
+    block = max(1, size // chunk)
 
-    return CastTiles(max(1, size // chunk), chunk, warps=min(max(chunk // 1024, 4), 16))
+    # A thread takes 16 bytes of codes, or up to twice that in a wide row.
+    warps = block * chunk * bits // (32 * 128)
+
+    return CastTiles(block, chunk, max(warps, 4) if warps <= 8 else warps // 2)
 
 
 def block_cast(height: int, group: int) -> CastTiles:

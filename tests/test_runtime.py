@@ -65,7 +65,7 @@ def premake(application, names):
 
 
 def launch(application, **tensors):
-    target = runtime.target_of(DEVICE)
+    target = runtime.target_of(tensors["y"].device)
     runtime.kernel(premake, target, warps=4, application=application, names=tuple(tensors))(
         **tensors
     )

@@ -54,7 +54,7 @@ def int4_quant(
             group=group,
             dynamic=scale is None,
             flip=_FLIPS[encoding],
-            **tuning.cast(x.numel(), group, True)._asdict(),
+            **tuning.cast(x.numel(), group, True, 4)._asdict(),
         )(packed=codes, x=x, scales=factors)
 
     return packed, result
@@ -98,7 +98,7 @@ def int4_dequant(
             width=cols,
             group=group,
             flip=_FLIPS[encoding],
-            **tuning.cast(y.numel(), group, False)._asdict(),
+            **tuning.cast(y.numel(), group, False, 4)._asdict(),
         )(y=views.rows(y), packed=packed, scales=scale)
 
     return y

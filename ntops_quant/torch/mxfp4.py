@@ -52,7 +52,7 @@ def _launch(
         return
 
     values, packed, scales = views.groups(scales.shape[-1], values, packed, scales)
-    tiles = tuning.cast(values.numel(), 32, True)
+    tiles = tuning.cast(values.numel(), 32, True, 4)
     runtime.kernel(
         premake,
         runtime.target_of(values.device),
