@@ -140,15 +140,20 @@ def mla_rope_cache(heads: int) -> RopeTiles:
 
 def cast(elements: int, group: int, whole: bool, bits: int = 8) -> CastTiles:
     """Tile groups of `group` values; a program that finds their scales needs them `whole`."""
-    # Small inputs spread over more SMs; on large ones, small programs would not start fast enough.
-    size = 1024 if elements < 1 << 20 else 4096
+    small = elements < 1 << 20
     chunk = min(_ceil_pow2(group), 32768 if whole else 1024)
-    block = max(1, size // chunk)
 
-    # A thread takes 16 bytes of codes, or up to twice that in a wide row.
-    warps = block * chunk * bits // (32 * 128)
+    # A wide row is one program's. Fewer threads repeat less work, and more finish sooner.
+    if chunk > 2048:
+        return CastTiles(1, chunk, min(max(chunk // (1024 if small else 2048), 4), 16))
 
-    return CastTiles(block, chunk, max(warps, 4) if warps <= 8 else warps // 2)
+    if small:
+        return CastTiles(max(1, 1024 // chunk), chunk, warps=4)
+
+    # Each thread takes 16 bytes of codes.
+    size = 2048 if whole else 4096
+
+    return CastTiles(size // chunk, chunk, size * bits // (32 * 128))
 
 
 def block_cast(height: int, group: int) -> CastTiles:

@@ -81,12 +81,12 @@ def test_every_input_under_dynamic_scales(cast, dtype, fmt):
 
 
 @EACH_FORMAT
-@pytest.mark.parametrize("size", [1e-30, 1e-3, 1, 1e30])
+@pytest.mark.parametrize("size", [1e-21, 1e-3, 1, 1e33])
 def test_division_is_exact_beside_ties(fmt, size):
     x = ties(fmt)
     x = torch.cat([x, scalar(torch.finfo(TORCH[fmt]).max)]) * (randn(64, 1, dtype=F32) * size)
 
-    assert_matches_reference("fp8_quant_per_group", x, group_size=-1, fmt=fmt, eps=1e-35)
+    assert_matches_reference("fp8_quant_per_group", x, group_size=-1, fmt=fmt, eps=1e-18)
 
 
 @given(activations(), FORMATS, st.sampled_from([None, 0.013, 7.0]))

@@ -4,11 +4,13 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from ntops_quant.kernels import scaling
+
 
 @triton.jit
 def gate(z: tl.tensor, activation: tl.constexpr) -> tl.tensor:
     """Return "swish" or "sigmoid" of `z` in fp32."""
-    z = z.to(tl.float32)
+    z = scaling.widen(z)
 
     # On a GPU, `exp2` and a squared `rsqrt` take a third of the instructions of `exp` and `/`.
     root = tl.rsqrt(1.0 + tl.exp2(z * -1.4426950408889634))
@@ -19,7 +21,7 @@ def gate(z: tl.tensor, activation: tl.constexpr) -> tl.tensor:
 @triton.jit
 def silu_mul(a: tl.tensor, b: tl.tensor, ptx: tl.constexpr) -> tl.tensor:
     """Return `silu(a) * b` as Torch and vLLM compute it: each factor is rounded to `a.dtype`."""
-    z = a.to(tl.float32)
+    z = scaling.widen(a)
     silu = tl.div_rn(z, 1.0 + (libdevice.exp(-z) if ptx else tl.exp(-z))).to(a.dtype)
 
     return (silu.to(tl.float32) * b.to(tl.float32)).to(a.dtype)

@@ -62,8 +62,10 @@ def quantize_fp8(
     fmt: tl.constexpr,
     native: tl.constexpr,
 ) -> tl.tensor:
-    """Encode `value / scale`; see `scaling.divide`."""
-    return encode_fp8(scaling.divide(value, scale, own_scale), fmt, native)
+    """Encode `value / scale`. An `own_scale` comes from these values, and is at least 2^-80."""
+    quotient = scaling.divide_moderate(value, scale) if own_scale else scaling.divide(value, scale)
+
+    return encode_fp8(quotient, fmt, native)
 
 
 @triton.jit

@@ -32,7 +32,7 @@ def application_encode(x, words, scales, pow2):
     inverses = ntl.div_rn(1.0, factors) if pow2 else ntl.div_rn(65024.0, largest)
 
     for i in range(x.shape[0]):
-        words[i] = packed_codec.encode_e5m6(ntl.cast(x[i], ntl.float32) * inverses[:, None])
+        words[i] = packed_codec.encode_e5m6(scaling.widen(x[i]) * inverses[:, None])
 
     scales = factors
 

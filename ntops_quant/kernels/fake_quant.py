@@ -42,7 +42,7 @@ def application(y, x, grad, scale, zero_point, fmt, qmin, qmax, has_zero_point, 
         result = ntl.where(codes < qmin, qmin, ntl.where(codes > qmax, qmax, codes)) - shift
     else:
         codes = codec.quantize_fp8_per_tensor(values, factors, fmt, False, native)
-        passes = ntl.abs(scaling.divide(values, factors, False)) <= codec.largest(fmt)
+        passes = ntl.abs(scaling.divide(values, factors)) <= codec.largest(fmt)
         result = ntl.cast(codec.decode_fp8(codes, fmt, native), ntl.float32)
 
     y = ntl.where(passes, grad, 0.0) if backward else result * factors

@@ -41,3 +41,16 @@ def whole_groups(tensor: Tensor, group: int, block: int, chunk: int) -> Tensor:
 def scales(tensor: Tensor, block: int, across: int = 1) -> Tensor:
     """Give each of the `across` programs that share `block` groups one element for each group."""
     return tensor.flatten().tile((block,)).unsqueeze(1).expand((-1, across))
+
+
+def in_runs(tensor: Tensor) -> Tensor:
+    """Cut each tile of `whole_groups` into `[block, runs, chunk / runs]`.
+
+    Triton then gives a thread a piece of each run of one group, and not pieces of several groups.
+    The work that each thread does for each of its groups shrinks to match.
+    """
+    chunk = tensor.dtype.dtype.shape[1]
+    run = max(chunk // 4, min(chunk, 32))
+    tensor.dtype.dtype = tensor.dtype.dtype.tile((1, run)).ravel().squeeze(2)
+
+    return tensor

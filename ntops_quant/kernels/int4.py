@@ -19,20 +19,21 @@ def arrangement_quant(packed, x, scales, *flags, group, block, chunk):
 
     return (
         groups.whole_groups(packed, group // 2, block, chunk // 2),
-        groups.whole_groups(x, group, block, chunk),
+        groups.in_runs(groups.whole_groups(x, group, block, chunk)),
         groups.scales(scales, block),
         *flags,
     )
 
 
 def application_quant(packed, x, scales, width, group, dynamic, flip):
-    chunk: ntl.constexpr = x.dtype.shape[1]
+    block: ntl.constexpr = packed.dtype.shape[0]
+    chunk: ntl.constexpr = packed.dtype.shape[1] * 2
 
     if dynamic:
         largest = ntl.zeros(scales.shape, dtype=ntl.float32)
 
         for i in range(x.shape[0]):
-            largest = ntl.maximum(largest, scaling.amax(x[i]))
+            largest = ntl.maximum(largest, scaling.amax(ntl.reshape(x[i], (block, chunk))))
 
         factors = ntl.div_rn(largest, 7.5)
         factors = ntl.where(factors == 0, 2.0**-23, factors)
@@ -40,10 +41,16 @@ def application_quant(packed, x, scales, width, group, dynamic, flip):
         factors = scales
 
     for i in range(x.shape[0]):
-        values = scaling.divide(x[i], factors[:, None], dynamic)
-        codes = packed_codec.encode_int4(
-            values if dynamic else ntl.where(values == values, values, 0.0)
-        )
+        values = scaling.widen(ntl.reshape(x[i], (block, chunk)))
+
+        if dynamic:
+            shift = scaling.moderating_shift(factors)[:, None]
+            values = scaling.divide_moderate(values * shift, factors[:, None] * shift)
+        else:
+            values = scaling.divide(values, factors[:, None])
+            values = ntl.where(values == values, values, 0.0)
+
+        codes = packed_codec.encode_int4(values)
 
         # Padding reads as 0 and so has code 0, which it keeps in both encodings.
         starts = scales.offsets(-1) * group + i * chunk

@@ -18,7 +18,7 @@ def arrangement(values, packed, scales, *flags, block):
 
 
 def application_quant(values, packed, scales, mode):
-    wide = ntl.cast(values, ntl.float32)
+    wide = scaling.widen(values)
     byte = packed_codec.mxfp4_scale(wide, mode)
     codes = packed_codec.encode_e2m1(wide * scaling.decode_e8m0(254 - byte)[:, None])
     packed = packed_codec.pack_nibbles(codes)

@@ -10,11 +10,13 @@ import triton.language as tl
 @triton.jit
 def encode_e5m6(values: tl.tensor) -> tl.tensor:
     """Return `[groups, values / 8, 4]` in uint32: three words of eight codes, and a spare one."""
-    top = values.to(tl.float16, fp_downcast_rounding="rtz").to(tl.uint16, bitcast=True) >> 4
-    top = top.to(tl.uint32)
+    half = values.to(tl.float16, fp_downcast_rounding="rtz").to(tl.uint16, bitcast=True)
+    half = half.to(tl.uint32)
 
-    # Below 2^-14 these are not the bits that were cut off, but TileKernels' bytes depend on them.
-    codes = top + (((values.to(tl.uint32, bitcast=True) & 0x1FFFF) + (top & 1) + 0xFFFF) >> 17)
+    # Round up where the low 17 bits, with the code's last bit to break a tie, are over a half.
+    # Below 2^-14 those are not the bits that were cut off, but TileKernels' bytes depend on them.
+    rest = values.to(tl.uint32, bitcast=True) << 15 | half & 16
+    codes = (half >> 4) + (rest > 0x80000000).to(tl.uint32)
 
     first, second = tl.split(tl.reshape(codes, (codes.shape[0], codes.shape[1] // 8, 2, 2, 2)))
     even, odd = tl.split(first << 12 | second)
@@ -55,16 +57,17 @@ def mxfp4_scale(values: tl.tensor, mode: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def encode_e2m1(values: tl.tensor) -> tl.tensor:
-    """Round fp32 to the nearest even code. It saturates, and keeps the sign of a zero."""
-    # The code is the least of three lines and 7. From 2^23 on, an fp32's last bits count in ones,
-    # so adding that rounds each line.
+    """Round fp32 below 8 in size to the nearest even code. It keeps the sign of a zero."""
+    # The code is the least of three lines, each rounded by a sum that has no bits for a fraction.
+    # The third slope, just under 0.3, passes 6.5 right after 5 and stays below 7.5.
     size = tl.abs(values)
-    codes = tl.minimum(
-        tl.minimum(tl.fma(size, 2.0, 2.0**23), size + (2.0**23 + 2)),
-        tl.minimum(tl.fma(size, 0.5, 2.0**23 + 4), 2.0**23 + 7),
-    )
+    steep = tl.fma(size, 2.0, 2.0**23).to(tl.int32, bitcast=True)
+    middle = (size + (2.0**23 + 2)).to(tl.int32, bitcast=True)
+    flat = tl.fma(size, 0.29999998, 2.0**23 + 5).to(tl.int32, bitcast=True)
 
-    return codes.to(tl.int32, bitcast=True) | (values.to(tl.int32, bitcast=True) >> 28) & 8
+    return (
+        tl.minimum(tl.minimum(steep, middle), flat) | (values.to(tl.int32, bitcast=True) >> 28) & 8
+    )
 
 
 @triton.jit

@@ -45,10 +45,10 @@ def application(
 
     if x.shape[0] > 1:
         for i in range(x.shape[0]):
-            part = ntl.cast(x[i], ntl.float32)
+            part = scaling.widen(x[i])
 
             if has_residual:
-                part += ntl.cast(residual[i], ntl.float32)
+                part += scaling.widen(residual[i])
 
             if gate == "before":
                 part *= activation.gate(z[i], act)
@@ -58,10 +58,10 @@ def application(
     for i in range(x.shape[0]):
         # All loads come first, so that they are in flight together. Unused ones compile away.
         h, gates, skip, scale, shift = x[i], z[i], residual[i], weight[i], bias[i]
-        h = ntl.cast(h, ntl.float32)
+        h = scaling.widen(h)
 
         if has_residual:
-            h += ntl.cast(skip, ntl.float32)
+            h += scaling.widen(skip)
             residual_out[i] = h
 
         if gate == "before":
@@ -70,10 +70,10 @@ def application(
         if x.shape[0] == 1:
             squares = ntl.sum(h * h, 1, keep_dims=True)
 
-        h = h * ntl.rsqrt(squares / group + eps) * ntl.cast(scale, ntl.float32)
+        h = h * ntl.rsqrt(squares / group + eps) * scaling.widen(scale)
 
         if has_bias:
-            h += ntl.cast(shift, ntl.float32)
+            h += scaling.widen(shift)
 
         if gate == "after":
             h *= activation.gate(gates, act)

@@ -5,9 +5,20 @@ import triton.language as tl
 
 
 @triton.jit
+def widen(values: tl.tensor) -> tl.tensor:
+    """Return `values` in fp32. For bf16, a shift takes fewer instructions than Triton's cast."""
+    if values.dtype == tl.bfloat16:
+        values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(
+            tl.float32, bitcast=True
+        )
+
+    return values.to(tl.float32)
+
+
+@triton.jit
 def amax(values: tl.tensor) -> tl.tensor:
     """Return the largest magnitude along the last axis, in fp32."""
-    return tl.max(tl.abs(values.to(tl.float32)), -1)
+    return tl.max(tl.abs(widen(values)), -1)
 
 
 @triton.jit
@@ -17,25 +28,38 @@ def ceil_pow2(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def divide(values: tl.tensor, scale: tl.tensor, own_scale: tl.constexpr) -> tl.tensor:
-    """Return `values / scale` in fp32, correctly rounded wherever it is 2^-40 or more.
+def divide(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Return `values / scale` in fp32, correctly rounded wherever it is 2^-20 or more."""
+    shift = moderating_shift(scale)
+    dividend, divisor = widen(values) * shift, scale * shift
+    quotient = divide_moderate(dividend, divisor)
+
+    # The remainder is NaN where the quotient or the divisor is infinite.
+    return tl.where(quotient == quotient, quotient, dividend * tl.div_rn(1.0, divisor))
+
+
+@triton.jit
+def divide_moderate(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """This is `divide` for a scale from 2^-80 to 2^120 and a quotient far from overflow.
 
     The plain `/` is approximate on a GPU, and `div_rn` branches for each value. This takes one
-    reciprocal for each scale, and corrects each quotient by its exact remainder. With `own_scale`,
-    the scale comes from the values themselves, so no quotient can be infinite.
+    reciprocal for each scale, and corrects each quotient by its exact remainder.
     """
-    # A power of two on both sides keeps the reciprocal and the remainder among the normal numbers.
-    size = tl.abs(scale)
-    shift = tl.where(size < 2.0**-60, 2.0**64, tl.where(size > 2.0**60, 2.0**-64, 1.0))
-    dividend, divisor = values.to(tl.float32) * shift, scale * shift
-    reciprocal = tl.div_rn(1.0, divisor)
+    dividend, reciprocal = widen(values), tl.div_rn(1.0, scale)
 
     # The signs are so placed that -0 stays -0. Triton's own negation would lose it.
     estimate = dividend * reciprocal
-    excess = tl.fma(estimate, divisor, dividend * -1.0)
-    quotient = tl.fma(excess, reciprocal * -1.0, estimate)
+    excess = tl.fma(estimate, scale, dividend * -1.0)
 
-    return quotient if own_scale else tl.where(tl.abs(excess) < float("inf"), quotient, estimate)
+    return tl.fma(excess, reciprocal * -1.0, estimate)
+
+
+@triton.jit
+def moderating_shift(scale: tl.tensor) -> tl.tensor:
+    """Return a power of two that brings any finite scale but 0 into `divide_moderate`'s range."""
+    size = tl.abs(scale)
+
+    return tl.where(size < 2.0**-50, 2.0**96, tl.where(size > 2.0**60, 2.0**-64, 1.0))
 
 
 @triton.jit

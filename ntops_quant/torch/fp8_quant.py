@@ -104,8 +104,8 @@ def fp8_quant_per_group(
     """
     checks.rows("x", x, checks.FLOATS)
 
-    if not (isinstance(eps, numbers.Real) and 1e-35 <= eps <= 1e35):
-        checks.fail("eps", "be a number from 1e-35 to 1e35", repr(eps))
+    if not (isinstance(eps, numbers.Real) and 1e-18 <= eps <= 1e38):
+        checks.fail("eps", "be a number from 1e-18 to 1e38", repr(eps))
 
     return _per_group(x, None, group_size, fmt, eps, pow2_scale, scale_layout, scale_dtype)
 
