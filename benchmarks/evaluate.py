@@ -5,7 +5,6 @@ import contextlib
 import datetime
 import importlib
 import importlib.util
-import os
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ import torch
 
 from benchmarks import machine, measure, report, results, tables
 from benchmarks.case import Case
-from benchmarks.options import REPORTS, ROOT, parse
+from benchmarks.options import REPORTS, ROOT, parse, run_tests
 from benchmarks.worker import Worker, WorkerError
 
 NO_VLLM = """\
@@ -30,19 +29,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if options.output == REPORTS and not gpu:
         sys.exit("Only a run on a GPU can update reports/, and Torch finds none.")
 
+    # A file that cannot be read stops the run now, and not after the first case.
     try:
-        committed = results.load_all(options.output if gpu else REPORTS)
+        earlier = results.load_all(options.output if gpu else REPORTS)
     except ValueError as error:
         sys.exit(f"{error}. Move it away, or choose another --output.")
 
-    failed = [] if options.skip_tests else [task for task in options.tasks if not _test(task)]
+    failed = [] if options.skip_tests else _test(options.tasks)
 
     if gpu:
         failed += _benchmark(options)
         report.write(results.load_all(options.output), options.output)
     else:
         failed += _check_on_cpu(options.tasks)
-        _redraw(committed, options)
+        _redraw(earlier, options)
 
     print(f"\nTables: {options.output / 'results.md'}\nPlots:  {options.output / 'figures'}")
     print(f"FAILED: {'; '.join(failed)}" if failed else "All checks passed.")
@@ -56,15 +56,10 @@ def cases(tasks: Sequence[str], kind: str = "CASES") -> list[Case]:
     return [case for module in modules for case in getattr(module, kind)]
 
 
-def _test(task: str) -> bool:
-    print(f"\n== Testing {task}", flush=True)
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"tests/test_{task}.py"]
+def _test(tasks: Sequence[str]) -> list[str]:
+    print(f"== Testing {', '.join(tasks)}", flush=True)
 
-    # Most of the time goes into compiling or interpreting, one core a kernel.
-    if importlib.util.find_spec("xdist"):
-        command += ["-n", str(min(os.cpu_count() or 1, 8))]
-
-    return subprocess.run(command, cwd=ROOT).returncode == 0
+    return ["the tests"] if run_tests([f"tests/test_{task}.py" for task in tasks]) else []
 
 
 def _check_on_cpu(tasks: Sequence[str]) -> list[str]:
@@ -90,7 +85,7 @@ def _redraw(committed: list[results.Results], options: argparse.Namespace) -> No
         for run in committed
     ]
     report.write(runs, options.output, NOT_MEASURED_HERE)
-    print(f"\n{NOT_MEASURED_HERE}, are redrawn for {len(runs)} GPU model(s).")
+    print("\nThe tables and plots show the committed results, which are not from this machine.")
 
 
 def _benchmark(options: argparse.Namespace) -> list[str]:
@@ -122,7 +117,7 @@ def _benchmark(options: argparse.Namespace) -> list[str]:
 
             results.save(run, options.output)
 
-    print("\n" + (tables.overview(run) if importlib.util.find_spec("vllm") else NO_VLLM))
+    print("\n" + (tables.overview([run]) if importlib.util.find_spec("vllm") else NO_VLLM))
 
     return [f"{row['op']} {row['case']}" for row in run["failures"]]
 

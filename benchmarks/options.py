@@ -1,6 +1,10 @@
-"""The evaluation's command line. It runs before set-up, on the standard library alone."""
+"""The command lines of the evaluation and the tests. They load before anything is installed."""
 
 import argparse
+import importlib.util
+import os
+import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -58,3 +62,11 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         parser.error(f"argument --timeout: expected a positive number; got {options.timeout:g}")
 
     return options
+
+
+def run_tests(arguments: Sequence[str]) -> int:
+    """Run pytest, on several cores where it can: each kernel compiles or interprets on one."""
+    workers = ["-n", str(min(os.cpu_count() or 1, 8))] if importlib.util.find_spec("xdist") else []
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *workers, *arguments]
+
+    return subprocess.run(command, cwd=ROOT, env={"OMP_NUM_THREADS": "1"} | os.environ).returncode

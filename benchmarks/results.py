@@ -21,8 +21,6 @@ Row = dict[str, Any]
 class Summary(NamedTuple):
     mean: float  # Geometric.
     worst: float
-    best: float
-    cases: int
 
 
 def slug(gpu: str) -> str:
@@ -94,4 +92,4 @@ def summarise(rows: Iterable[Row], rival: str | None = None) -> Summary | None:
     if not ratios:
         return None
 
-    return Summary(statistics.geometric_mean(ratios), min(ratios), max(ratios), len(ratios))
+    return Summary(statistics.geometric_mean(ratios), min(ratios))

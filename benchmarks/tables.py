@@ -13,10 +13,10 @@ reference. A case marked * is too small for its inputs to leave the L2 cache."""
 
 
 def document(runs: Sequence[Results], note: str) -> str:
-    parts = ["# Results", note, _LEGEND]
+    parts = ["# Results", note, overview(runs), _LEGEND]
 
     for run in runs:
-        parts += [f"## {run['gpu']}", _conditions(run), overview(run)]
+        parts += [f"## {run['gpu']}", _conditions(run)]
 
         for op in data.operators(run):
             parts += _operator(run, op)
@@ -28,18 +28,24 @@ def document(runs: Sequence[Results], note: str) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def overview(run: Results) -> str:
+def overview(runs: Sequence[Results]) -> str:
     """Summarise each operator's headline cases against the fastest rival of each case."""
     lines = []
 
-    for op in data.operators(run):
-        rows = data.rows_of(run, op)
+    for op in dict.fromkeys(op for run in runs for op in data.operators(run)):
+        rows = [data.rows_of(run, op) for run in runs]
 
-        if summary := data.summarise(rows):
-            rivals = ", ".join(data.rivals_of(rows))
-            lines.append([f"`{op}`", rivals, f"{summary.mean:.2f}", f"{summary.worst:.2f}"])
+        if rivals := data.rivals_of(row for some in rows for row in some):
+            cells = [
+                f"{s.mean:.2f}x ({s.worst:.2f}x)" if s else "-" for s in map(data.summarise, rows)
+            ]
+            lines.append([f"`{op}`", ", ".join(rivals), *cells])
 
-    header = ["operator", "against the fastest of", "geometric mean", "worst case"]
+    header = [
+        "geometric mean (worst case)",
+        "against the fastest of",
+        *(run["gpu"] for run in runs),
+    ]
 
     return _table(header, lines) if lines else "No rival ran, so there are no speed-ups."
 

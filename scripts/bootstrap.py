@@ -1,4 +1,4 @@
-"""Installs what the evaluation lacks, and starts it. Only the standard library is there so far.
+"""Installs what is missing, then runs `evaluate` or `test`. It needs the standard library alone.
 
 A Python that has Torch is used as it is, and keeps its Torch and Triton. Any other makes `.venv`.
 """
@@ -27,19 +27,29 @@ def main() -> None:
 
     sys.path.insert(0, str(ROOT))
 
-    from benchmarks.options import parse
+    from benchmarks import options
 
-    options = parse()
+    testing, arguments = sys.argv[1] == "test", sys.argv[2:]
+    _set_up(with_vllm=testing or not options.parse(arguments).no_vllm)
+
+    if testing:
+        sys.exit(options.run_tests(arguments))
+
+    paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    os.execv(sys.executable, [sys.executable, "-m", "benchmarks.evaluate", *arguments])
+
+
+def _set_up(with_vllm: bool) -> None:
     ours = Path(sys.prefix).resolve() == VENV.resolve()
 
-    if not ours and _version("torch") is None:
-        _enter_venv()
+    if _version("torch") is None:
+        if not ours:
+            _enter_venv()
 
-    # vLLM brings its own Torch, so it goes only into an environment that has none yet.
-    with_vllm = _version("torch") is None and shutil.which("nvidia-smi") and not options.no_vllm
-
-    if with_vllm and not _install([VLLM]):
-        print("vLLM could not be installed; going on without it.")
+        # vLLM brings its own Torch, so it goes only into an environment that has none yet.
+        if with_vllm and shutil.which("nvidia-smi") and not _install([VLLM]):
+            print("vLLM could not be installed; going on without it.")
 
     if missing := _missing():
         kept = [f"{name}=={version}" for name in LEAST if (version := _version(name))]
@@ -47,16 +57,12 @@ def main() -> None:
         if not _install([*missing, *kept, *["pytest-xdist"] * ours]):
             sys.exit(f"Could not install {' '.join(missing)}. Install that, and run this again.")
 
-    paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
-    os.execv(sys.executable, [sys.executable, "-m", "benchmarks.evaluate", *sys.argv[1:]])
-
 
 def _enter_venv() -> None:
     python = VENV / "bin" / "python"
 
     if not (VENV / "bin" / "pip").exists():
-        print(f"== {sys.executable} has no Torch, so the evaluation gets {VENV}", flush=True)
+        print(f"== {sys.executable} has no Torch, so this project gets {VENV}", flush=True)
 
         if subprocess.run([sys.executable, "-m", "venv", VENV]).returncode:
             sys.exit("Could not make a virtual environment. On Debian, install python3-venv.")
