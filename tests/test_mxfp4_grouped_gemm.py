@@ -105,15 +105,15 @@ def test_many_experts_and_int64_offs():
 @pytest.mark.usefixtures("both_paths")
 @pytest.mark.parametrize("drop", [0, 24, 25, 64, 65, 200])
 def test_every_scale_byte_is_exact(dtype, drop):
-    """Row `n` has scale byte `n` on one block, and one `drop` below it on the other."""
-    blocks, scales = checkpoint(1, 256, 64)
+    """Row `n` has scale byte `n` on one block, and one `drop` below it on the others."""
+    blocks, scales = checkpoint(1, 256, 96)
     scales[0, :, 0] = torch.arange(256)
-    scales[0, :, 1] = (torch.arange(256) - drop).clamp(min=0)
+    scales[0, :, 1:] = (torch.arange(256)[:, None] - drop).clamp(min=0)
     blocks[0, 253:] &= 0x99  # Larger codes would overflow fp32 under these scales.
     weight = pack_mxfp4_weight(blocks, scales)
 
     # Large activations bring the low blocks into fp16's range.
-    x = torch.eye(64, dtype=dtype, device=DEVICE)[None]
+    x = torch.eye(96, dtype=dtype, device=DEVICE)[None]
     x[0, 32:] *= 2**15 if dtype == F16 else 1
     want = reference.mxfp4_grouped_gemm(x, (blocks, scales))
 

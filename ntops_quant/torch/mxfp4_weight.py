@@ -102,7 +102,7 @@ def pack_mxfp4_weight(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight
     for some in _batches(experts, n * groups * 16):
         below = tops[some, :, None] - exponents[some]
         words[some] = _pack_codes(F.pad(grouped[some], (0, 0, *padding)))
-        relative[some] = _pack_scales(F.pad(254 - below, padding))
+        relative[some] = _pack_scales(254 - F.pad(below, padding))
 
         # A row with a NaN scale gives NaN, and a block of zeros gives 0, at any distance.
         counts = (grouped[some] & 0x77).amax(3).bool() & (tops[some, :, None] != 255)
