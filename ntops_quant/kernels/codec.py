@@ -21,10 +21,7 @@ def encode_fp8(value: tl.tensor, fmt: tl.constexpr, native: tl.constexpr) -> tl.
         code = value.to(tl.float8e4nv if fmt == "e4m3" else tl.float8e5).to(tl.uint8, bitcast=True)
     else:
         magnitude = tl.minimum(tl.abs(value), largest(fmt))
-        code = (
-            _round_to_code(magnitude, 3, 7) if fmt == "e4m3" else _round_to_code(magnitude, 2, 15)
-        )
-        code = tl.where(value == value, code, 0x7F)
+        code = tl.where(value == value, _round_to_code(magnitude, fmt), 0x7F)
         code = (code | (value.to(tl.int32, bitcast=True) >> 24) & 0x80).to(tl.uint8)
 
     return code
@@ -34,9 +31,8 @@ def encode_fp8(value: tl.tensor, fmt: tl.constexpr, native: tl.constexpr) -> tl.
 def as_half_away(value: tl.tensor) -> tl.tensor:
     """Adjust fp32 values so that `encode_fp8` gives them InfiniCore's e4m3 bytes."""
     # A set last bit tips a tie away from zero, and makes no new tie.
-    magnitude = (tl.minimum(tl.abs(value), 448.0).to(tl.int32, bitcast=True) | 1).to(
-        tl.float32, bitcast=True
-    )
+    bits = tl.minimum(tl.abs(value), 448.0).to(tl.int32, bitcast=True) | 1
+    magnitude = bits.to(tl.float32, bitcast=True)
 
     # There, the lowest step flushes to zero and the subnormals do not carry.
     subnormal = tl.where(magnitude < 2.0**-9, 0.0, tl.minimum(magnitude, 7 * 2.0**-9))
@@ -105,9 +101,10 @@ def fp8_operand(codes: tl.tensor, fmt: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _round_to_code(magnitude: tl.tensor, mantissa: tl.constexpr, bias: tl.constexpr) -> tl.tensor:
-    """Round an fp32 magnitude, already clamped, to the nearest even code of a small float."""
-    least: tl.constexpr = 128 - bias  # The fp32 exponent of the format's least normal number.
+def _round_to_code(magnitude: tl.tensor, fmt: tl.constexpr) -> tl.tensor:
+    """Round an fp32 magnitude, already clamped, to the nearest even code."""
+    mantissa: tl.constexpr = 3 if fmt == "e4m3" else 2
+    least: tl.constexpr = 121 if fmt == "e4m3" else 113  # The least normal's exponent in fp32.
     exponent = tl.maximum(magnitude.to(tl.int32, bitcast=True) >> 23, least)
 
     # Adding a number whose last bit is worth one step rounds, and leaves the count of steps.

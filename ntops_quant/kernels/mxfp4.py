@@ -2,8 +2,6 @@
 
 import functools
 
-import ninetoothed.language as ntl
-
 from ntops_quant.kernels import groups, packed_codec, scaling
 from ntops_quant.kernels.pair import Pair, constants
 

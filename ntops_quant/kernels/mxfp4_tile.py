@@ -23,9 +23,8 @@ def decode_relative(
     elif dtype == tl.bfloat16:
         values = _multiply(pairs, _scale_bytes(scales, 7), "bf16x2", dtype)
     else:
-        # Times 9 copies the magnitudes three bits up, where fp16 reads them as code * 2^-14.
         factors = tl.maximum(_scale_bytes(scales, 0) - 224, 0) << 10
-        values = _multiply(pairs * 9 & 0x8E008E00, factors, "f16x2", dtype)
+        values = _multiply(_as_fp16(pairs), factors, "f16x2", dtype)
 
     return _as_matrix(values)
 
@@ -89,9 +88,15 @@ def _multiply(
 
 
 @triton.jit
+def _as_fp16(pairs: tl.tensor) -> tl.tensor:
+    """Times 9 copies the magnitudes three bits up, where fp16 reads them as code * 2^-14."""
+    return pairs * 9 & 0x8E008E00
+
+
+@triton.jit
 def _codes(pairs: tl.tensor) -> tl.tensor:
     """Return the value of each code in fp32, with the pairs opened into a last axis."""
-    bits = pairs * 9 & 0x8E008E00
+    bits = _as_fp16(pairs)
     halves = tl.join(bits.to(tl.uint16), (bits >> 16).to(tl.uint16))
 
     return halves.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0

@@ -64,10 +64,9 @@ def encode_e2m1(values: tl.tensor) -> tl.tensor:
     steep = tl.fma(size, 2.0, 2.0**23).to(tl.int32, bitcast=True)
     middle = (size + (2.0**23 + 2)).to(tl.int32, bitcast=True)
     flat = tl.fma(size, 0.29999998, 2.0**23 + 5).to(tl.int32, bitcast=True)
+    sign = values.to(tl.int32, bitcast=True) >> 28 & 8
 
-    return (
-        tl.minimum(tl.minimum(steep, middle), flat) | (values.to(tl.int32, bitcast=True) >> 28) & 8
-    )
+    return tl.minimum(tl.minimum(steep, middle), flat) | sign
 
 
 @triton.jit
