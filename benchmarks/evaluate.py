@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import importlib
 import importlib.util
+import os
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -91,6 +92,8 @@ def _redraw(committed: list[results.Results], options: argparse.Namespace) -> No
 def _benchmark(options: argparse.Namespace) -> list[str]:
     chosen = [case for case in cases(options.tasks) if case.headline or not options.headline]
     stamp = {"commit": options.commit or _commit(), "date": datetime.date.today().isoformat()}
+
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # Its notices would split our lines.
 
     with contextlib.closing(Worker(options.timeout)) as worker:
         print("\n== Measuring the ceilings", flush=True)

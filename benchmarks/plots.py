@@ -9,6 +9,7 @@ from benchmarks import results as data
 from benchmarks.results import Results, Row
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")
+_LABEL_GROUND = {"facecolor": "white", "edgecolor": "none", "pad": 0.3}
 
 
 def draw(run: Results, folder: Path, note: str = "") -> None:
@@ -45,7 +46,7 @@ def _overview(run: Results, where: str) -> Figure:
     axes.axvline(1, color="black", linestyle="--", linewidth=1)
     axes.set_xlabel("Speed-up (bar: geometric mean; dots: cases; dashed line: parity)")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(f"Against vLLM's fastest kernel for each case\n{where}", fontsize=11)
+    figure.suptitle(f"Against the fastest vLLM kernel timed on each case\n{where}", fontsize=11)
 
     return figure
 
@@ -72,6 +73,7 @@ def _operator(run: Results, op: str, where: str) -> Figure:
         axes.set_xlabel(rows[0]["axes"])
         axes.spines[["top", "right"]].set_visible(False)
         axes.margins(y=0.12)
+        axes.set_xlim(-0.6, max(len(rows), 3) - 0.4)
 
         if max(len(row["case"]) for row in rows) * len(rows) > 110:
             for label in axes.get_xticklabels():
@@ -96,7 +98,7 @@ def _speed_ups(axes: Axes, rows: list[Row], rivals: list[str]) -> None:
 
         colour = _COLOURS[index % len(_COLOURS)]
         bars = axes.bar(places, ratios, width, yerr=(below, above), color=colour, label=rival)
-        axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=1)
+        axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2, bbox=_LABEL_GROUND)
 
     axes.axhline(1, color="black", linestyle="--", linewidth=1, label="parity")
     axes.set_ylabel("Speed-up: rival's time / ours\n(whiskers: spread of replays)")
@@ -105,6 +107,8 @@ def _speed_ups(axes: Axes, rows: list[Row], rivals: list[str]) -> None:
 
 def _shares(axes: Axes, rows: list[Row]) -> None:
     bars = axes.bar(range(len(rows)), [100 * row["ceiling_share"] for row in rows], 0.6)
-    axes.bar_label(bars, [f"{row['us']:.1f} µs" for row in rows], fontsize=8)
+    axes.bar_label(
+        bars, [f"{row['us']:.1f} µs" for row in rows], fontsize=8, padding=2, bbox=_LABEL_GROUND
+    )
     axes.axhline(100, color="black", linestyle="--", linewidth=1)
     axes.set_ylabel("Share of the ceiling, %\n(no rival ran)")

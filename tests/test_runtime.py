@@ -13,7 +13,6 @@ from ntops_quant.runtime import offline
 from tests.machine_code import meta
 from tests.support import (
     BF16,
-    DEVICE,
     E4M3,
     E5M2,
     F16,
