@@ -153,10 +153,8 @@ def fp8_quant_per_block(
 
     x, target = x[(None,) * (3 - x.ndim)], runtime.target_of(x.device)
     rows, width = x.shape[-2:]
-    height, group = (
-        rows if block[0] == -1 else block[0],
-        checks.group_size("block", block[1], width),
-    )
+    height = rows if block[0] == -1 else block[0]
+    group = checks.group_size("block", block[1], width)
     runtime.kernel(
         block_kernel.premake,
         target,
