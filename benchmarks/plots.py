@@ -96,6 +96,9 @@ def _speed_ups(axes: Axes, rows: list[Row], rivals: list[str]) -> None:
                 below.append(ratio - low / our_high)
                 above.append(high / our_low - ratio)
 
+        if not ratios:
+            continue
+
         colour = _COLOURS[index % len(_COLOURS)]
         bars = axes.bar(places, ratios, width, yerr=(below, above), color=colour, label=rival)
         axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2, bbox=_LABEL_GROUND)
