@@ -20,7 +20,7 @@ def int4_quant(
     """Round `x / scale` to the nearest even integer from -8 to 7, and return `(packed, scale)`.
 
     `packed` is uint8 with the even column in the low nibble. Each row starts on a 64-byte boundary
-    and is padded with zeros to the next. Infinities saturate, and NaN gives 0.
+    and is padded with zeros to the next. Under a given scale, Inf saturates and NaN gives 0.
 
     Args:
         x: `[..., K]` in bf16, fp16 or fp32, with any strides.
