@@ -1,8 +1,10 @@
 """T2 on DeepSeek-V3's projections, with 1x128 activation scales and 128x128 weight scales."""
 
 import dataclasses
+import functools
 
 import torch
+from torch import Tensor
 
 import ntops_quant
 from benchmarks.case import Case, Inputs, Rival, Run, Tensors, randn
@@ -28,16 +30,20 @@ class Gemm(Case):
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k
 
+    def weights(self, device: torch.device) -> Tensors:
+        return (
+            randn(self.n, self.k, device=device).to(torch.float8_e4m3fn),
+            torch.rand(-(-self.n // 128), self.k // 128, device=device) + 0.5,
+        )
+
     def inputs(self, index: int, device: torch.device) -> Inputs:
-        groups = self.k // 128
+        a = randn(self.m, self.k, device=device).to(torch.float8_e4m3fn)
+        b, scale_b = self.weights(device)
 
         # The activation scales are column-major, as vLLM's cast writes them for its fast kernels.
-        return {
-            "a": randn(self.m, self.k, device=device).to(torch.float8_e4m3fn),
-            "b": randn(self.n, self.k, device=device).to(torch.float8_e4m3fn),
-            "scale_a": (torch.rand(groups, self.m, device=device) + 0.5).T,
-            "scale_b": torch.rand(-(-self.n // 128), groups, device=device) + 0.5,
-        }
+        scale_a = (torch.rand(self.k // 128, self.m, device=device) + 0.5).T
+
+        return {"a": a, "b": b, "scale_a": scale_a, "scale_b": scale_b}
 
     def traffic(self, inputs: Inputs) -> int:
         return sum(tensor.nbytes for tensor in inputs.values()) + 2 * self.m * self.n
@@ -50,47 +56,51 @@ class Gemm(Case):
 
     def rivals(self) -> dict[str, Rival]:
         return {
-            "deepgemm": Rival("vllm.utils.deep_gemm.fp8_gemm_nt", _deepgemm),
-            "cutlass": Rival("cutlass_scaled_mm", _cutlass),
-            "vllm_triton": Rival("w8a8_triton_block_scaled_mm", _triton),
+            name: Rival(calls, functools.partial(_rival, name))
+            for name, (calls, _) in GEMMS.items()
         }
 
 
-def _deepgemm(inputs: Inputs) -> Run:
-    # Through vLLM's wrapper, which turns on DeepGEMM's dependent launch.
+def _rival(name: str, inputs: Inputs) -> Run:
     from vllm.utils import deep_gemm
 
     a, b, scale_a, scale_b = inputs.values()
-    scale_a = deep_gemm.get_col_major_tma_aligned_tensor(scale_a.contiguous())
 
-    def call() -> torch.Tensor:
-        y = a.new_empty((len(a), len(b)), dtype=torch.bfloat16)
-        deep_gemm.fp8_gemm_nt((a, scale_a), (b, scale_b), y, is_deep_gemm_e8m0_used=False)
+    if name == "deepgemm":
+        scale_a = deep_gemm.get_col_major_tma_aligned_tensor(scale_a.contiguous())
+    elif name == "vllm_triton":
+        scale_a = scale_a.contiguous()
 
-        return y
-
-    return Run(call)
+    return Run(lambda: GEMMS[name][1](a, b, scale_a, scale_b))
 
 
-def _cutlass(inputs: Inputs) -> Run:
+def _deepgemm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
+    # Through vLLM's wrapper, which turns on DeepGEMM's dependent launch.
+    from vllm.utils import deep_gemm
+
+    y = a.new_empty((len(a), len(b)), dtype=torch.bfloat16)
+    deep_gemm.fp8_gemm_nt((a, scale_a), (b, scale_b), y, is_deep_gemm_e8m0_used=False)
+
+    return y
+
+
+def _cutlass(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
     from vllm import _custom_ops as ops
 
-    a, b, scale_a, scale_b = inputs.values()
-
-    return Run(lambda: ops.cutlass_scaled_mm(a, b.T, scale_a, scale_b.T, torch.bfloat16))
+    return ops.cutlass_scaled_mm(a, b.T, scale_a, scale_b.T, torch.bfloat16)
 
 
-def _triton(inputs: Inputs) -> Run:
+def _triton(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
     from vllm.model_executor.layers.quantization.utils.fp8_utils import w8a8_triton_block_scaled_mm
 
-    a, b, scale_a, scale_b = inputs.values()
-    scale_a = scale_a.contiguous()
-
-    return Run(
-        lambda: w8a8_triton_block_scaled_mm(a, b, scale_a, scale_b, [128, 128], torch.bfloat16)
-    )
+    return w8a8_triton_block_scaled_mm(a, b, scale_a, scale_b, [128, 128], torch.bfloat16)
 
 
+GEMMS = {
+    "deepgemm": ("vllm.utils.deep_gemm.fp8_gemm_nt", _deepgemm),
+    "cutlass": ("cutlass_scaled_mm", _cutlass),
+    "vllm_triton": ("w8a8_triton_block_scaled_mm", _triton),
+}
 CASES = (
     Gemm(1, 7168, 16384),
     Gemm(16, 4096, 7168),

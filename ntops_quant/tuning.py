@@ -5,13 +5,31 @@ from typing import NamedTuple
 from ntops_quant.runtime import Target
 
 
+FEW_ROUTES = (
+    16  # Up to here, one tile spans all of an expert layer's routes, which need no sorting.
+)
+
+
 class Mxfp4Tiles(NamedTuple):
-    block_m: int
+    heights: tuple[int, ...]  # An expert's last tile takes the lowest that holds its rows.
     block_n: int
     block_k: int
-    heights: int  # How many of `block_m`, its half, its quarter and so on a last tile may take.
     warps: int
     stages: int
+    tma: bool = False  # Where the rows allow it.
+    overlap: bool = True
+    splits: int = 1
+
+
+class SortTiles(NamedTuple):
+    group: int
+    block: int
+    warps: int
+
+
+class SumTiles(NamedTuple):
+    block: int
+    warps: int
 
 
 class Fp8PointerTiles(NamedTuple):
@@ -30,6 +48,7 @@ class Fp8TmaTiles(NamedTuple):
     splits: int
     warps: int
     stages: int
+    resident: int  # Programs for each SM; each takes its share of the tiles in turn.
 
 
 class NormTiles(NamedTuple):
@@ -50,34 +69,44 @@ class RopeTiles(NamedTuple):
 
 
 def mxfp4_grouped_gemm(
-    rows: int, experts: int, n: int, relative: bool, target: Target
+    rows: int, experts: int, n: int, k: int, role: str, relative: bool, target: Target
 ) -> Mxfp4Tiles:
     """The tile's height follows the mean number of rows for an expert."""
     per_expert = rows / experts
 
     if not (relative and target.native):
-        return Mxfp4Tiles(16 if per_expert <= 12 else 64, 64, 64, heights=1, warps=4, stages=2)
+        return Mxfp4Tiles((16 if per_expert <= 12 else 64,), 64, 64, warps=4, stages=2)
 
     if per_expert <= 6:
-        # Narrow tiles keep every SM loading when few experts are busy.
-        if min(rows, experts) * _cdiv(n, 128) < 4 * target.processors:
-            return Mxfp4Tiles(16, 64, 128, heights=1, warps=4, stages=4)
+        # The sum of the routes also adds up splits, which keep every SM loading for few routes.
+        split = role == "down" and k > 1024 and rows * _cdiv(n, 64) < 2 * target.processors
 
-        return Mxfp4Tiles(16, 128, 64, heights=1, warps=4, stages=4)
-
-    if per_expert <= 12:
-        return Mxfp4Tiles(32, 128, 64, heights=2, warps=4, stages=4)
+        return Mxfp4Tiles((16,), 64, 128, warps=4, stages=4, overlap=False, splits=1 + split)
 
     if per_expert <= 20:
-        return Mxfp4Tiles(32, 128, 64, heights=1, warps=4, stages=5)
+        return Mxfp4Tiles((32,), 128, 64, warps=4, stages=5, overlap=False)
+
+    if per_expert <= 40:
+        return Mxfp4Tiles((48, 32, 16), 128, 64, warps=4, stages=4, overlap=False)
 
     if per_expert <= 80:
-        return Mxfp4Tiles(64, 128, 64, heights=3, warps=4, stages=4)
+        return Mxfp4Tiles((80, 64, 32), 128, 64, warps=4, stages=4, overlap=False)
 
-    if per_expert <= 384:
-        return Mxfp4Tiles(128, 128, 64, heights=4, warps=4, stages=4)
+    if role == "gate_up":
+        return Mxfp4Tiles((128, 64, 32, 16), 128, 64, warps=4, stages=4)
 
-    return Mxfp4Tiles(256, 128, 128, heights=4, warps=8, stages=3)
+    return Mxfp4Tiles((144, 128, 64, 32), 128, 64, warps=4, stages=4)
+
+
+def sort_routes(routes: int, experts: int, target: Target) -> SortTiles:
+    """Every program reads all the ids, so there is at most one for each SM."""
+    group = _ceil_pow2(_cdiv(experts, target.processors))
+
+    return SortTiles(group, 512, warps=4) if routes <= 1024 else SortTiles(group, 4096, warps=16)
+
+
+def row_sum(elements: int) -> SumTiles:
+    return SumTiles(512 if elements < 1 << 20 else 1024, warps=4)
 
 
 def fp8_block_gemm(
@@ -99,24 +128,32 @@ def fp8_block_gemm(
     return Fp8PointerTiles(block_m, 64, splits, warps=4, stages=min(stages, room))
 
 
+def casts_inside(m: int, n: int, k: int, target: Target) -> bool:
+    """Each column of tiles repeats a cast inside the GEMM. For few, that costs less than a launch."""
+    return m <= 16 and _cdiv(n, 64) * _cdiv(k, 128) <= 28 * target.processors
+
+
 def _fp8_tma(m: int, n: int, steps: int, processors: int) -> Fp8TmaTiles:
     down, across = _cdiv(m, 64), _cdiv(n, 128)
 
     if down * across > 2 * processors:
-        band = min(_ceil_pow2(_cdiv(m, 128)), 16)
-
-        return Fp8TmaTiles(64, 128, halves=2, band=band, splits=1, warps=4, stages=3)
-
-    band = min(_ceil_pow2(down), 8)
+        return Fp8TmaTiles(64, 128, 2, _band(across), splits=1, warps=4, stages=3, resident=2)
 
     if down * across >= 0.75 * processors:
         stages = 4 if down * across > processors else 6
 
-        return Fp8TmaTiles(64, 128, halves=1, band=band, splits=1, warps=4, stages=stages)
+        return Fp8TmaTiles(64, 128, 1, _band(across), splits=1, warps=4, stages=stages, resident=2)
 
-    splits = _splits(down * _cdiv(n, 64), steps, 8, processors)
+    splits = _splits(down * _cdiv(n, 64), steps, 14, processors)
 
-    return Fp8TmaTiles(64, 64, halves=1, band=band, splits=splits, warps=4, stages=6)
+    return Fp8TmaTiles(64, 64, 1, _band(_cdiv(n, 64)), splits, warps=4, stages=6, resident=2)
+
+
+def _band(across: int) -> int:
+    """Return the divisor of `across` that is nearest to 16."""
+    divisors = (size for size in range(1, min(across, 64) + 1) if across % size == 0)
+
+    return min(divisors, key=lambda size: max(size / 16, 16 / size))
 
 
 def _splits(tiles: int, steps: int, least_steps: int, processors: int) -> int:

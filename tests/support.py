@@ -23,6 +23,12 @@ def random_bytes(*shape, low=0, high=256):
     return torch.randint(low, high, shape, dtype=torch.uint8, device=DEVICE)
 
 
+def checkpoint(experts, n, k, low=118, high=126):
+    return random_bytes(experts, n, k // 32, 16), random_bytes(
+        experts, n, k // 32, low=low, high=high
+    )
+
+
 def every_value(dtype):
     """Return each bit pattern of an 8- or 16-bit float."""
     patterns = torch.arange(256**dtype.itemsize, device=DEVICE)

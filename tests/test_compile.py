@@ -64,7 +64,9 @@ def rope(cache, neox=False, heads=128):
 @pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.parametrize(
     "rows",
-    one_count_for_each_choice(lambda m: tuning.mxfp4_grouped_gemm(m, 32, 5760, True, HOPPER)),
+    one_count_for_each_choice(
+        lambda m: tuning.mxfp4_grouped_gemm(m, 32, 5760, 2880, "plain", True, HOPPER)
+    ),
 )
 def test_mxfp4_weights_go_from_registers_to_wgmma(rows, dtype):
     (code,) = compiled(lambda: experts(rows, dtype))

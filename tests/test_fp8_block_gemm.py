@@ -185,7 +185,7 @@ def test_model_sizes_are_right_and_repeatable(m, n, k):
         ({"b": randn(256, 576, dtype=E4M3)}, r"`b` must have shape \(N, 256\); got \(256, 576\)"),
         ({"scale_a": randn(2, 4, dtype=F32)}, r"`scale_a` must have shape \(4, 2\)"),
         ({"scale_b": randn(4, 2, dtype=F32)}, r"`scale_b` must have shape \(5, 2\) .*got \(4, 2\)"),
-        ({"scale_b": randn(5, 2)}, "`scale_b` must have dtype"),
+        ({"scale_b": randn(5, 2).double()}, "`scale_b` must have dtype"),
         ({"scale_b": randn(5, 2, dtype=F32).to("meta")}, "`scale_b` must be on"),
         ({"block_a": (0, 128)}, "`block_a` must be two integers"),
         ({"block_b": 128}, "`block_b` must be two integers"),

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from ntops_quant import mxfp4_grouped_gemm, pack_mxfp4_weight, reference, unpack_mxfp4_weight
+from ntops_quant import mxfp4_grouped_gemm, pack_mxfp4_weight, reference
 from tests.support import (
     BF16,
     DEVICE,
@@ -11,6 +11,7 @@ from tests.support import (
     F32,
     assert_close,
     assert_same_bits,
+    checkpoint,
     far_apart,
     padded,
     randn,
@@ -19,12 +20,6 @@ from tests.support import (
 )
 
 DTYPES = pytest.mark.parametrize("dtype", [BF16, F16])
-
-
-def checkpoint(experts, n, k, low=118, high=126):
-    return random_bytes(experts, n, k // 32, 16), random_bytes(
-        experts, n, k // 32, low=low, high=high
-    )
 
 
 def ends(*counts):
@@ -39,38 +34,6 @@ def check(x, weight, offs=None, bias=None):
     return got
 
 
-@pytest.mark.parametrize(("n", "k"), [(1, 32), (16, 64), (50, 96), (130, 2880)])
-@pytest.mark.parametrize("flat", [False, True])
-def test_unpack_returns_the_checkpoint(n, k, flat):
-    blocks, scales = checkpoint(3, n, k, 0, 256)
-
-    if flat:
-        blocks, scales = transposed(blocks.flatten(2)), scales.view(torch.float8_e8m0fnu)
-
-    weight = pack_mxfp4_weight(blocks, padded(scales))
-
-    assert weight.shape == (3, n, k)
-
-    for got, want in zip(unpack_mxfp4_weight(weight.to("cpu")), (blocks, scales), strict=True):
-        assert_same_bits(got, want.cpu())
-
-
-def test_packing_in_batches(monkeypatch):
-    monkeypatch.setattr("ntops_quant.torch.mxfp4_weight._BYTES_AT_ONCE", 1024)
-    blocks, scales = checkpoint(5, 16, 64, 120, 121)
-    scales[0, 0, 0] = 90
-    weight = pack_mxfp4_weight(blocks, scales)
-
-    assert weight.spread == 30
-    assert_same_bits(unpack_mxfp4_weight(weight)[0], blocks)
-
-
-def test_weights_stay_four_bits():
-    blocks, scales = checkpoint(1, 2880, 2880)
-
-    assert pack_mxfp4_weight(blocks, scales).nbytes < 1.001 * (blocks.nbytes + scales.nbytes)
-
-
 @DTYPES
 @pytest.mark.usefixtures("both_paths")
 @pytest.mark.parametrize(("n", "k"), [(1, 32), (50, 96), (136, 320)])
@@ -82,14 +45,14 @@ def test_uneven_experts(n, k, dtype):
 
 @pytest.mark.parametrize(
     "counts",
-    [(1, 0), (16, 17), (33, 31), (65, 64), (129, 97), (200, 513), (256, 257 + 64)],
+    [(1, 0), (16, 17), (33, 31), (15, 49), (65, 64), (81, 30), (129, 97), (145, 144), (200, 513)],
     ids=str,
 )
 def test_every_tile_height(counts):
     check(randn(sum(counts), 160), checkpoint(2, 24, 160), ends(*counts), randn(2, 24))
 
 
-@pytest.mark.parametrize("m", [1, 37, 300])
+@pytest.mark.parametrize("m", [1, 37, 70, 140, 300])
 def test_uniform_form(m):
     check(padded(randn(3, m, 96)), checkpoint(3, 40, 96), bias=randn(3, 40))
 
@@ -206,22 +169,6 @@ def test_one_graph_serves_any_routing():
         graph.replay()
 
         assert_close(y, reference.mxfp4_grouped_gemm(x.float(), weight, offs), BF16)
-
-
-@pytest.mark.parametrize(
-    ("blocks", "scales", "message"),
-    [
-        (randn(2, 8, 32), random_bytes(2, 8, 2), "`blocks` must have dtype torch.uint8"),
-        (random_bytes(2, 8, 24), random_bytes(2, 8, 2), "K a multiple of 32; got .2, 8, 24"),
-        (random_bytes(8, 32), random_bytes(8, 2), "`blocks` must have shape"),
-        (random_bytes(0, 8, 32), random_bytes(0, 8, 2), "`blocks` must have shape"),
-        (random_bytes(2, 8, 32), random_bytes(2, 2, 8), r"`scales` must have shape \(2, 8, 2\)"),
-        (random_bytes(2, 8, 32), randn(2, 8, 2), "`scales` must have dtype"),
-    ],
-)
-def test_bad_checkpoint(blocks, scales, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        pack_mxfp4_weight(blocks, scales)
 
 
 @pytest.mark.parametrize(

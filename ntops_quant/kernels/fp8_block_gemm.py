@@ -43,7 +43,7 @@ def arrangement(y, a, b, scale_a, scale_b, bias, *flags, block_m, block_n, step,
 
 
 def application(
-    y, a, b, scale_a, scale_b, bias, am, ak, bn, bk, step, fmt_a, fmt_b, has_bias, stages
+    y, a, b, scale_a, scale_b, bias, am, ak, bn, bk, step, fmt_a, fmt_b, cast, has_bias, stages
 ):
     total = ntl.zeros((y.shape[1], y.shape[0]), dtype=ntl.float32)
     first = y.offsets(0) * a.shape[0]
@@ -56,10 +56,18 @@ def application(
     # Naming the stages here makes Triton prefetch the scales along with the operands.
     for i in ntl.range(a.shape[0], num_stages=stages):
         column = (first + i) * step
-        a_scales = scaling.decode_scale(scale_a.source[a_rows, column // ak])
-        b_scales = scaling.decode_scale(scale_b.source[b_rows, column // bk])
-        product = ntl.dot(codec.fp8_operand(b[i], fmt_b), ntl.trans(codec.fp8_operand(a[i], fmt_a)))
-        total += product * (b_scales[:, None] * a_scales[None, :])
+        inputs, weights = a[i], b[i]
+
+        if cast == "":
+            a_scales = scale_a.source[a_rows, column // ak]
+        else:
+            native: ntl.constexpr = weights.dtype != ntl.uint8
+            a_scales = codec.fp8_scale(scaling.amax(inputs), 1e-10, fmt_a, cast == "pow2")
+            inputs = codec.quantize_fp8(inputs, a_scales[:, None], True, fmt_a, native)
+            inputs = ntl.cast(inputs, ntl.float8e4nv, bitcast=True) if native else inputs
+
+        product = ntl.dot(codec.fp8_operand(weights, fmt_b), codec.fp8_operand(inputs, fmt_a).T)
+        total += product * scaling.product(scale_b.source[b_rows, column // bk], a_scales[None, :])
 
     total = ntl.trans(total)
 
@@ -77,6 +85,7 @@ def premake(
     block_b: tuple[int, int],
     fmt_a: str,
     fmt_b: str,
+    cast: str,
     has_bias: bool,
     block_m: int,
     block_n: int,
@@ -84,7 +93,10 @@ def premake(
     splits: int,
     prefetch: int,
 ) -> Pair:
-    """No K `step` may straddle two scale blocks. `y` is `[splits, M, N]`."""
+    """No K `step` may straddle two scale blocks. `y` is `[splits, M, N]`.
+
+    With a `cast` of "plain" or "pow2", `a` is 16-bit, and each step casts one group of it to e4m3.
+    """
     (am, ak), (bn, bk) = block_a, block_b
     tensors = (
         Tensor(shape=(splits, None, n), name="y"),
@@ -94,7 +106,7 @@ def premake(
         Tensor(shape=(-(-n // bn), -(-k // bk)), other=0, name="scale_b"),
         Tensor(shape=(1, n), name="bias"),
         *constants(am=am, ak=ak, bn=bn, bk=bk, step=step, fmt_a=fmt_a, fmt_b=fmt_b),
-        *constants(has_bias=has_bias, stages=prefetch),
+        *constants(cast=cast, has_bias=has_bias, stages=prefetch),
     )
     tiles = {"block_m": block_m, "block_n": block_n, "step": step}
 

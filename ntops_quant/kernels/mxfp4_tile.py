@@ -1,4 +1,4 @@
-"""Device functions that decode a tile of packed MXFP4 weights; `torch/mxfp4_weight.py` packs it.
+"""Device functions that decode a tile of packed MXFP4 weights; `torch/mxfp4_layout.py` packs it.
 
 All reshapes and permutations here only rename registers: the packed order is the order in which
 `wgmma` wants its left operand. Axes are named as in the packer.
@@ -41,7 +41,7 @@ def decode_absolute(words: tl.tensor, scales: tl.tensor, tops: tl.tensor) -> tl.
 def _pairs(words: tl.tensor) -> tl.tensor:
     """Return `[row, group, pair, lane]`: two bf16 in 32 bits, each worth code * 2^-126."""
     chunks: tl.constexpr = words.shape[0]
-    rows: tl.constexpr = words.shape[1] // 8
+    rows: tl.constexpr = words.shape[1] * words.shape[2] // 8
 
     # From [chunk, slab, line, lane, half, group].
     word = tl.reshape(words.to(tl.uint32, bitcast=True), (chunks, rows // 16, 8, 4, 2, 2))
@@ -60,7 +60,7 @@ def _pairs(words: tl.tensor) -> tl.tensor:
 def _scale_bytes(scales: tl.tensor, shift: tl.constexpr) -> tl.tensor:
     """Return `[row, group, 1, 1]`: each byte, shifted left within an int16."""
     chunks: tl.constexpr = scales.shape[0]
-    rows: tl.constexpr = scales.shape[1] * 2
+    rows: tl.constexpr = scales.shape[1] * scales.shape[2] * 2
 
     # From [chunk, slab, line, group, half].
     halves = tl.join(scales << shift, scales >> 8 - shift) & 0x00FF00FF << shift

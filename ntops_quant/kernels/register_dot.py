@@ -18,6 +18,24 @@ def begin_step(ptx: tl.constexpr) -> None:
 
 
 @triton.jit
-def accumulate(total: tl.tensor, left: tl.tensor, right: tl.tensor, ptx: tl.constexpr) -> tl.tensor:
-    """Without assembly, using the product at once makes Triton wait; `+` would be folded away."""
-    return tl.dot(left, right, total) if ptx else tl.fma(tl.dot(left, right), 1.0, total)
+def accumulate(
+    total: tl.tensor, left: tl.tensor, rows: tl.tensor, ptx: tl.constexpr, overlap: tl.constexpr
+) -> tl.tensor:
+    """Add `left @ rows.T`. Using the result at once makes Triton wait; `+` would be folded away."""
+    right = tl.trans(rows.to(left.dtype))
+
+    if not ptx:
+        total = tl.fma(tl.dot(left, right), 1.0, total)
+    elif overlap:
+        total = tl.dot(left, right, total)
+    else:
+        total = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;",
+            "=f,f",
+            [tl.dot(left, right, total)],
+            tl.float32,
+            is_pure=True,
+            pack=1,
+        )
+
+    return total

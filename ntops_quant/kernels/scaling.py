@@ -86,8 +86,14 @@ def decode_e8m0(byte: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decode_scale(scale: tl.tensor) -> tl.tensor:
-    """Return a scale that is stored as fp32 or as an E8M0 byte."""
-    return decode_e8m0(scale) if scale.dtype == tl.uint8 else scale
+    """Return a scale that is stored as a float or as an E8M0 byte."""
+    return decode_e8m0(scale) if scale.dtype == tl.uint8 else scale.to(tl.float32)
+
+
+@triton.jit
+def product(by_row: tl.tensor, by_column: tl.tensor) -> tl.tensor:
+    """Return the factors of a tile from its rows' stored scales and its columns'."""
+    return decode_scale(by_row)[:, None] * decode_scale(by_column)
 
 
 @triton.jit

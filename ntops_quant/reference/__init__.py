@@ -6,6 +6,7 @@ They check no arguments, keep all scales row-major in fp32, and are too slow for
 from ntops_quant.reference.e5m6 import e5m6_decode, e5m6_encode
 from ntops_quant.reference.fake_quant import fake_quant, fake_quant_fp8
 from ntops_quant.reference.fp8_block_gemm import fp8_block_gemm
+from ntops_quant.reference.fp8_linear import fp8_linear
 from ntops_quant.reference.fp8_quant import (
     fp8_dequant,
     fp8_quant_per_block,
@@ -18,6 +19,7 @@ from ntops_quant.reference.int4 import int4_dequant, int4_quant
 from ntops_quant.reference.mla_rope_cache import mla_rope_cache
 from ntops_quant.reference.mxfp4 import mxfp4_dequant, mxfp4_quant
 from ntops_quant.reference.mxfp4_grouped_gemm import mxfp4_grouped_gemm
+from ntops_quant.reference.mxfp4_moe import mxfp4_moe
 from ntops_quant.reference.rms_norm_gated import rms_norm_gated, rms_norm_gated_fp8
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "fake_quant_fp8",
     "fp8_block_gemm",
     "fp8_dequant",
+    "fp8_linear",
     "fp8_quant_per_block",
     "fp8_quant_per_group",
     "fp8_quant_per_tensor",
@@ -36,6 +39,7 @@ __all__ = [
     "mla_rope_cache",
     "mxfp4_dequant",
     "mxfp4_grouped_gemm",
+    "mxfp4_moe",
     "mxfp4_quant",
     "rms_norm_gated",
     "rms_norm_gated_fp8",

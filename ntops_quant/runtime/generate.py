@@ -5,15 +5,16 @@ and trusts half-written files in its cache. Like `make`, it serves one thread at
 """
 
 import ast
-import functools
 import inspect
-import operator
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
 
 from ninetoothed import Symbol, Tensor, generation
 from ninetoothed.language import attribute, call
+
+from ntops_quant.runtime.masks import simplify_masks
 
 # A dependent launch may start while the last kernel drains, so each program first waits for it.
 _DEPENDENT_LAUNCH = "triton.language.extra.cuda.gdc_wait()"
@@ -50,6 +51,8 @@ class _Generator(generation.CodeGenerator):
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.FunctionDef:
         node = super().visit_FunctionDef(node)
+        constants = {tensor.name: tensor.value for tensor in self._args if tensor.constexpr}
+        simplify_masks(node, constants)
         node.body[:0] = ast.parse(self._prologue).body
 
         # Triton would compile anew for a token count of 1, a multiple of 16, and any other.
@@ -71,21 +74,17 @@ class _Generator(generation.CodeGenerator):
         """Widen each index to 64 bits where it meets its stride; masks stay in 32."""
         offsets, mask = _Generator._generate_offsets_and_mask(tensor, list(indices))
         overall = sum(
-            call("cast", offset, attribute("int64")) * Symbol(tensor.source.stride_string(dim))
+            call("cast", offset, attribute("int64")) * _stride(tensor.source, dim)
             for dim, offset in enumerate(offsets)
         )
         tensor._last_generated_offsets = offsets
         tensor._last_generated_overall_offsets = overall
 
-        # Each step of an arrangement repeats the conditions of the step before it.
-        conditions = {ast.unparse(term): Symbol(term) for term in _conditions(mask.node)}
-
-        return overall, functools.reduce(operator.and_, conditions.values())
+        return overall, mask
 
 
-def _conditions(mask: ast.expr) -> Iterator[ast.expr]:
-    if isinstance(mask, ast.BinOp) and isinstance(mask.op, ast.BitAnd):
-        yield from _conditions(mask.left)
-        yield from _conditions(mask.right)
-    else:
-        yield mask
+def _stride(source: Tensor, dim: int) -> Symbol:
+    if getattr(source, "is_contiguous", False):
+        return Symbol(math.prod(source.shape[dim + 1 :]))
+
+    return Symbol(source.stride_string(dim))

@@ -1,5 +1,7 @@
 """Argument checks. They read metadata only, so none waits for the GPU."""
 
+import math
+import numbers
 from collections.abc import Collection, Sequence
 from typing import NoReturn
 
@@ -101,6 +103,14 @@ def word_aligned(name: str, value: torch.Tensor) -> None:
     ):
         got = f"strides {value.stride()} at offset {value.storage_offset()}"
         fail(name, "have contiguous rows that start on 4-byte boundaries", got)
+
+
+def number(name: str, value: float, positive: bool = False) -> None:
+    if not isinstance(value, numbers.Real):
+        fail(name, "be a number", type(value).__name__, TypeError)
+
+    if not (value > 0 if positive else math.isfinite(value)):
+        fail(name, "be positive" if positive else "be finite", value)
 
 
 def choice(name: str, value: object, options: Collection[object]) -> None:

@@ -27,7 +27,7 @@ def fp8_dequant(
     checks.block("block", block)
     checks.choice("out_dtype", out_dtype, checks.FLOATS)
     checks.tensor("scale", scale, scales.DTYPES, device=q.device)
-    per_tensor = tuple(block) == (-1, -1) and scale.numel() == 1
+    per_tensor = scales.is_per_tensor(scale, block)
 
     if not per_tensor:
         checks.rows("q", q, checks.FP8_FORMATS)

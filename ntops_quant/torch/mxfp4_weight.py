@@ -1,39 +1,22 @@
-"""Packs MXFP4 expert weights into the order in which the tensor cores read them, and back.
-
-Row `n` is `(slab, half, line)` of sizes `(N/16, 2, 8)`. Column `k` is `(chunk, group, pair, lane,
-side)` of sizes `(K/64, 2, 4, 4, 2)`. A thread of `wgmma`'s left operand holds one `(line, lane)`.
-"""
+"""Expert weights, packed for the MXFP4 GEMM."""
 
 import dataclasses
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from ntops_quant.torch import checks
+from ntops_quant.torch import checks, mxfp4_layout
 
-# For each pair, how far left the decoder rotates a word to bring its codes to `_PLACES`. The lowest
-# bit of the last pair would collide with the first pair, so it lies a byte higher.
-_ROTATIONS = ((6, 6, 6, 6), (2, 2, 2, 2), (-4, -4, -4, -4), (-8, 0, 0, 0))
-_PLACES = (6, 7, 8, 15)  # A code's four bits in a bf16 worth code * 2^-126.
-
-# For each byte of a word's four pairs, where its eight bits lie in the word.
-_BITS = [
-    [
-        (place + 16 * side - turn) % 32
-        for side in (0, 1)
-        for place, turn in zip(_PLACES, turns, strict=True)
-    ]
-    for turns in _ROTATIONS
-]
-
-_BYTES_AT_ONCE = 1 << 25  # This bounds the scratch memory.
+_BYTES_AT_ONCE = 1 << 23  # This bounds the scratch memory.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Mxfp4Weight:
+@dataclasses.dataclass(eq=False, init=False)
+class Mxfp4Weight(torch.nn.Module):
     """Expert weights `[E, N, K]` as `pack_mxfp4_weight` lays them out.
 
-    The layout may change between releases: store the checkpoint's tensors, not this.
+    As an attribute of a module it moves with that module, and its `state_dict` entries are the
+    checkpoint's `blocks` and `scales`. Store those: the layout here may change between releases.
     """
 
     words: torch.Tensor  # int32 `[E, chunk, (slab, line, lane, half, group)]`, of eight codes each.
@@ -42,6 +25,21 @@ class Mxfp4Weight:
     spread: int  # The most that the scale of a block with a nonzero code lies below its row's top.
     blocks_shape: tuple[int, ...]  # That of the checkpoint's `blocks`.
     scales_dtype: torch.dtype
+
+    def __init__(
+        self,
+        words: torch.Tensor,
+        scales: torch.Tensor,
+        tops: torch.Tensor,
+        spread: int,
+        blocks_shape: tuple[int, ...],
+        scales_dtype: torch.dtype,
+    ) -> None:
+        super().__init__()
+        self.spread, self.blocks_shape, self.scales_dtype = spread, blocks_shape, scales_dtype
+
+        for name, tensor in (("words", words), ("scales", scales), ("tops", tops)):
+            self.register_buffer(name, tensor.contiguous(), persistent=False)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -58,8 +56,8 @@ class Mxfp4Weight:
     def nbytes(self) -> int:
         return self.words.nbytes + self.scales.nbytes + self.tops.nbytes
 
-    def to(self, device: torch.device | str | int) -> "Mxfp4Weight":
-        """Return these weights on `device`."""
+    def to(self, device: torch.device | str | int) -> "Mxfp4Weight":  # type: ignore[override]
+        """Return these weights on `device`. Like a tensor's `to`, it leaves this object as it is."""
         device = torch.device(device)
         words, scales, tops = (tensor.to(device) for tensor in (self.words, self.scales, self.tops))
 
@@ -67,6 +65,52 @@ class Mxfp4Weight:
 
     def __repr__(self) -> str:
         return f"Mxfp4Weight(shape={self.shape}, device='{self.device}')"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle may hold the fields alone, without a module's state.
+        super().__setstate__(vars(Mxfp4Weight(**state)) if "words" in state else state)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        destination[prefix + "blocks"], destination[prefix + "scales"] = unpack_mxfp4_weight(self)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        names = prefix + "blocks", prefix + "scales"
+        unexpected_keys += [
+            key for key in state_dict if key.startswith(prefix) and key not in names
+        ]
+
+        if missing := [name for name in names if name not in state_dict]:
+            missing_keys += missing
+
+            return
+
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        device = state_dict[names[0]].device if assign else self.device
+        loaded = pack_mxfp4_weight(*(state_dict[name].to(device) for name in names))
+
+        if loaded.shape != self.shape:
+            error_msgs.append(
+                f"`{names[0]}` must hold weights of {self.shape}; got {loaded.shape}."
+            )
+
+            return
+
+        # Copying in place keeps captured graphs pointing at the weights.
+        for name, tensor in loaded.named_buffers():
+            setattr(self, name, tensor if assign else getattr(self, name).copy_(tensor))
+
+        self.spread = loaded.spread
 
 
 def pack_mxfp4_weight(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight:
@@ -101,8 +145,8 @@ def pack_mxfp4_weight(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight
 
     for some in _batches(experts, n * groups * 16):
         below = tops[some, :, None] - exponents[some]
-        words[some] = _pack_codes(F.pad(grouped[some], (0, 0, *padding)))
-        relative[some] = _pack_scales(254 - F.pad(below, padding))
+        words[some] = mxfp4_layout.pack_codes(F.pad(grouped[some], (0, 0, *padding)))
+        relative[some] = mxfp4_layout.pack_scales(254 - F.pad(below, padding))
 
         # A row with a NaN scale gives NaN, and a block of zeros gives 0, at any distance.
         counts = (grouped[some] & 0x77).amax(3).bool() & (tops[some, :, None] != 255)
@@ -120,9 +164,11 @@ def unpack_mxfp4_weight(weight: Mxfp4Weight) -> tuple[torch.Tensor, torch.Tensor
     blocks = weight.tops.new_empty((experts, n, k // 32, 16))
 
     for some in _batches(experts, n * k // 2):
-        blocks[some] = _unpack_codes(weight.words[some])[:, :n, : k // 32]
+        blocks[some] = mxfp4_layout.unpack_codes(weight.words[some])[:, :n, : k // 32]
 
-    scales = _unpack_scales(weight.scales)[:, :n, : k // 32] + weight.tops[:, :, None] - 254
+    scales = (
+        mxfp4_layout.unpack_scales(weight.scales)[:, :n, : k // 32] + weight.tops[:, :, None] - 254
+    )
 
     return blocks.view(weight.blocks_shape), scales.contiguous().view(weight.scales_dtype)
 
@@ -136,45 +182,3 @@ def _batches(experts: int, expert_bytes: int) -> list[slice]:
     size = max(1, _BYTES_AT_ONCE // expert_bytes)
 
     return [slice(first, first + size) for first in range(0, experts, size)]
-
-
-def _pack_codes(blocks: torch.Tensor) -> torch.Tensor:
-    experts, n, groups, _ = blocks.shape
-    pairs = blocks.reshape(experts, n // 16, 2, 8, groups // 2, 2, 4, 4).permute(
-        6, 0, 4, 1, 3, 7, 2, 5
-    )
-    bits = (torch.arange(256)[:, None] >> torch.arange(8)) & 1
-    tables = (bits << torch.tensor(_BITS)[:, None, :]).sum(2).to(blocks.device, torch.int32)
-    words = tables[0][pairs[0].int()]
-
-    for table, pair in zip(tables[1:], pairs[1:], strict=True):
-        words |= table[pair.int()]
-
-    return words.flatten(2)
-
-
-def _unpack_codes(words: torch.Tensor) -> torch.Tensor:
-    experts, chunks, _ = words.shape
-    pairs = words.new_zeros((4, *words.shape), dtype=torch.uint8)
-
-    for pair, places in zip(pairs, _BITS, strict=True):
-        for bit, place in enumerate(places):
-            pair |= (words >> place & 1).to(torch.uint8) << bit
-
-    pairs = pairs.view(4, experts, chunks, -1, 8, 4, 2, 2).permute(1, 3, 6, 4, 2, 7, 0, 5)
-
-    return pairs.reshape(experts, -1, chunks * 2, 16)
-
-
-def _pack_scales(scales: torch.Tensor) -> torch.Tensor:
-    experts, n, groups = scales.shape
-    scales = scales.reshape(experts, n // 16, 2, 8, groups // 2, 2).permute(0, 4, 1, 3, 2, 5)
-
-    return scales.flatten().view(torch.int32).view(experts, groups // 2, -1)
-
-
-def _unpack_scales(scales: torch.Tensor) -> torch.Tensor:
-    experts, chunks, _ = scales.shape
-    scales = scales.view(torch.uint8).view(experts, chunks, -1, 8, 2, 2).permute(0, 2, 4, 3, 1, 5)
-
-    return scales.reshape(experts, -1, chunks * 2)

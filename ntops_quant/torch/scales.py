@@ -36,7 +36,7 @@ def allocate(
 
 def stored(scale: torch.Tensor) -> torch.Tensor:
     """Triton has no E8M0 type, so such scales go as bytes."""
-    return scale if scale.dtype == torch.float32 else scale.view(torch.uint8)
+    return scale.view(torch.uint8) if scale.dtype == torch.float8_e8m0fnu else scale
 
 
 def single(
@@ -70,9 +70,19 @@ def grid(name: str, operand: torch.Tensor, block: Sequence[int]) -> tuple[int, .
     return tuple(1 if size == -1 else -(-length // size) for length, size in sizes)
 
 
+def is_per_tensor(scale: object, block: Sequence[int]) -> bool:
+    """The per-tensor cast returns its scale as `[1]`, whatever the rank of its input."""
+    return tuple(block) == (-1, -1) and isinstance(scale, torch.Tensor) and scale.numel() == 1
+
+
 def check(
-    name: str, scale: torch.Tensor, operand_name: str, operand: torch.Tensor, block: Sequence[int]
+    name: str,
+    scale: torch.Tensor,
+    operand_name: str,
+    operand: torch.Tensor,
+    block: Sequence[int],
+    dtypes: Sequence[torch.dtype] = DTYPES,
 ) -> None:
-    """Check that `scale` has one fp32 or E8M0 element for each block of `operand`."""
+    """Check that `scale` has one element for each block of `operand`."""
     why = f" for `{operand_name}` of {tuple(operand.shape)} in blocks of {tuple(block)}"
-    checks.tensor(name, scale, DTYPES, grid(operand_name, operand, block), operand.device, why)
+    checks.tensor(name, scale, dtypes, grid(operand_name, operand, block), operand.device, why)

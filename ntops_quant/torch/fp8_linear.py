@@ -1,0 +1,58 @@
+"""The block-FP8 linear layer."""
+
+import torch
+
+from ntops_quant import runtime, tuning
+from ntops_quant.torch import checks, fp8_launch
+from ntops_quant.torch.fp8_quant import fp8_quant_per_group
+
+
+def fp8_linear(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    weight_scale: torch.Tensor,
+    *,
+    block: tuple[int, int] = (128, 128),
+    bias: torch.Tensor | None = None,
+    pow2_scale: bool = False,
+) -> torch.Tensor:
+    """Cast `x` to e4m3, and return `x @ (weight * weight_scale).T + bias` as `[..., N]`.
+
+    Up to the order of the sum, this is `fp8_quant_per_group` followed by `fp8_block_gemm`.
+
+    Args:
+        x: `[..., K]` in bf16 or fp16, which the result has too.
+        weight: `[N, K]` in e4m3 or e5m2.
+        weight_scale: A checkpoint's `weight_scale_inv` as stored: one multiplier for each block, in
+            fp32, bf16 or fp16, or E8M0 as `float8_e8m0fnu` or uint8.
+        block: The rows and the columns of a block of `weight`; -1 is the whole axis. Each row of
+            `x` is cast in groups of as many columns.
+        bias: `[N]` in any float dtype.
+        pow2_scale: Round the scales of `x` up to powers of two.
+    """
+    checks.rows("x", x, checks.HALVES)
+    checks.tensor("weight", weight, checks.FP8_FORMATS, ("N", x.shape[-1]), x.device)
+    b = fp8_launch.operand("weight", weight, "weight_scale", weight_scale, "block", block)
+    n, k = weight.shape
+
+    if bias is not None:
+        checks.tensor("bias", bias, checks.PARAMETERS, (n,), x.device)
+
+    y = x.new_empty((*x.shape[:-1], n))
+
+    if not y.numel():
+        return y
+
+    m, group = y.numel() // n, b.block[1]
+
+    if group == 128 and tuning.casts_inside(m, n, k, runtime.target_of(x.device)):
+        a = fp8_launch.Operand(x.reshape(m, k), b.scale, (1, group))
+        fp8_launch.multiply(y.view(m, n), a, b, bias, "pow2" if pow2_scale else "plain")
+    else:
+        codes, scale = fp8_quant_per_group(
+            x, group_size=group, pow2_scale=pow2_scale, scale_layout="tma"
+        )
+        a = fp8_launch.Operand(codes.view(m, k), scale.view(m, -1), (1, group))
+        fp8_launch.multiply(y.view(m, n), a, b, bias)
+
+    return y

@@ -1,0 +1,132 @@
+"""Launches the MXFP4 GEMM, alone or as a projection of an expert layer."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ntops_quant import runtime, tuning
+from ntops_quant.kernels.mxfp4_grouped_gemm import BOXES, premake
+from ntops_quant.torch.mxfp4_weight import Mxfp4Weight
+
+# The widest spread of a row's scales that each dtype holds exactly; in bf16, with room left for
+# small activations. Weights beyond it are decoded to fp32 instead.
+_MAX_SPREAD = {torch.bfloat16: 64, torch.float16: 24}
+
+
+class Routes(NamedTuple):
+    """An expert layer's routing."""
+
+    ids: torch.Tensor
+    weights: torch.Tensor
+    expert_map: torch.Tensor | None
+    order: torch.Tensor | None = None  # The route of each row, if the rows are sorted by expert.
+
+    @property
+    def map_size(self) -> int:
+        return 0 if self.expert_map is None else len(self.expert_map)
+
+
+class Activation(NamedTuple):
+    name: str = ""
+    alpha: float = 0.0
+    limit: float = 0.0
+
+
+def multiply(
+    x: torch.Tensor,
+    weight: Mxfp4Weight,
+    bias: torch.Tensor | None,
+    ends: torch.Tensor | None,
+    routes: Routes | None = None,
+    activation: Activation = Activation(),  # noqa: B008
+) -> torch.Tensor:
+    """With `routes`, this is the gate/up projection if it has an `activation`, else the down one."""
+    (experts, n, k), target = weight.shape, runtime.target_of(x.device)
+    m = routes.ids.numel() if routes else x.shape[-2]
+    role = "plain" if routes is None else "gate_up" if activation.name else "down"
+    locating = "uniform" if x.ndim == 3 else "ids" if ends is None else "ends"
+    relative = weight.spread <= _MAX_SPREAD[x.dtype]
+
+    # A map leaves this rank its share of the routes.
+    rows = m * experts if locating == "uniform" else m
+    rows = -(-rows * experts // routes.map_size) if routes and routes.map_size else rows
+    tiles = tuning.mxfp4_grouped_gemm(rows, experts, n, k, role, relative, target)
+
+    if locating == "ids":
+        tiles = tiles._replace(heights=(tuning.FEW_ROUTES,))
+
+    in_order = locating == "ends" and role != "gate_up"
+    tiles = tiles._replace(tma=tiles.tma and in_order and runtime.fits_descriptor(x))
+    used = {
+        main
+        for height in tiles.heights
+        for main in (1 << height.bit_length() - 1, height & -height)
+    }
+    boxes = {
+        name: runtime.descriptor(x, (height, tiles.block_k))
+        if tiles.tma and height in used | {16}
+        else 0
+        for name, height in BOXES.items()
+    }
+    y = x.new_empty(
+        (*x.shape[:-1], n)
+        if role == "plain"
+        else (m * tiles.splits, n // 2 if role == "gate_up" else n),
+        dtype=torch.float32 if tiles.splits > 1 else x.dtype,
+    )
+
+    def in_parts(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.unflatten(-1, (2 if activation.name == "silu" else 1, -1))
+
+    # An absent tensor has a stand-in, which the kernel leaves alone.
+    matrix, vector = weight.tops, weight.tops[0]
+    routing: dict[str, Any] = {"order": vector, "expert_map": vector}
+    routing |= {"ids": matrix, "route_weights": matrix, "ends": vector if ends is None else ends}
+
+    if routes is not None:
+        given = zip(("ids", "route_weights", "expert_map", "order"), routes, strict=True)
+        routing |= {name: tensor for name, tensor in given if tensor is not None}
+
+    runtime.kernel(
+        premake,
+        target,
+        experts=experts,
+        n=n,
+        k=k,
+        top=routes.ids.shape[1] if routes else 1,
+        map_size=routes.map_size if routes else 0,
+        locating=locating,
+        role=role,
+        act=activation.name,
+        relative=relative,
+        has_bias=bias is not None,
+        ptx=target.ptx,
+        **tiles._asdict(),
+    )(
+        words=in_parts(weight.words),
+        scales=in_parts(weight.scales),
+        tops=in_parts(weight.tops),
+        bias=in_parts(weight.tops if bias is None else bias),
+        x=x if x.ndim == 3 else x[None],
+        y=y if y.ndim == 3 else y[None],
+        tiles=_row_tiles(locating, m, experts, tiles.heights[0]),
+        alpha=activation.alpha,
+        limit=activation.limit,
+        **routing,
+        **boxes,
+    )
+
+    return y
+
+
+def _row_tiles(locating: str, m: int, experts: int, tallest: int) -> int:
+    """Return the most row tiles that any routing can need."""
+    height = 1 << tallest.bit_length() - 1
+
+    if locating == "uniform":
+        return experts * -(-m // height)
+
+    # A tile for each expert's first row, then full ones.
+    busy = m if locating == "ids" else min(m, experts)
+
+    return busy + (m - busy) // height
