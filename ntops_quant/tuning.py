@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 from ntops_quant.runtime import Target
 
-
 FEW_ROUTES = (
     16  # Up to here, one tile spans all of an expert layer's routes, which need no sorting.
 )
+
+# For the halves and width of an FP8 TMA tile, the microseconds of a K step on an H100: when a
+# program has an SM to itself, and when two share one.
+_FP8_STEP_US = {(2, 128): (0.61, 0.86), (1, 128): (0.345, 0.52), (1, 64): (0.275, 0.36)}
 
 
 class Mxfp4Tiles(NamedTuple):
@@ -16,8 +19,7 @@ class Mxfp4Tiles(NamedTuple):
     block_k: int
     warps: int
     stages: int
-    tma: bool = False  # Where the rows allow it.
-    overlap: bool = True
+    overlap: bool = True  # Whether a step's products run while its later weights are decoded.
     splits: int = 1
 
 
@@ -48,7 +50,7 @@ class Fp8TmaTiles(NamedTuple):
     splits: int
     warps: int
     stages: int
-    resident: int  # Programs for each SM; each takes its share of the tiles in turn.
+    persistent: bool  # Whether two programs on each SM take all the tiles in turn.
 
 
 class NormTiles(NamedTuple):
@@ -92,8 +94,11 @@ def mxfp4_grouped_gemm(
     if per_expert <= 80:
         return Mxfp4Tiles((80, 64, 32), 128, 64, warps=4, stages=4, overlap=False)
 
+    # With the activation, the assembler serialises a kernel that has both 144 and 128.
     if role == "gate_up":
-        return Mxfp4Tiles((128, 64, 32, 16), 128, 64, warps=4, stages=4)
+        heights = (144, 64, 32) if 112 < per_expert <= 144 else (128, 64, 32, 16)
+
+        return Mxfp4Tiles(heights, 128, 64, warps=4, stages=4)
 
     return Mxfp4Tiles((144, 128, 64, 32), 128, 64, warps=4, stages=4)
 
@@ -119,7 +124,7 @@ def fp8_block_gemm(
     block_m = min(max(_ceil_pow2(m), 16), 64)
     tiles = _cdiv(m, block_m) * _cdiv(n, 64)
     fills = tiles >= 0.8 * target.processors
-    splits = 1 if fills else _splits(tiles, _cdiv(k, step), 4, target.processors)
+    splits = 1 if fills else _splits(tiles, _cdiv(k, step), target.processors)
 
     # The fewer programs share an SM, the further ahead each must load.
     stages = 10 if tiles * splits <= target.processors else 6 if splits > 1 else 4
@@ -129,36 +134,40 @@ def fp8_block_gemm(
 
 
 def casts_inside(m: int, n: int, k: int, target: Target) -> bool:
-    """Each column of tiles repeats a cast inside the GEMM. For few, that costs less than a launch."""
+    """Each column of tiles repeats a cast inside the GEMM. A few cost less than a launch."""
     return m <= 16 and _cdiv(n, 64) * _cdiv(k, 128) <= 28 * target.processors
 
 
 def _fp8_tma(m: int, n: int, steps: int, processors: int) -> Fp8TmaTiles:
-    down, across = _cdiv(m, 64), _cdiv(n, 128)
+    def count(halves: int, block_n: int, splits: int) -> int:
+        return _cdiv(m, 64 * halves) * _cdiv(n, block_n) * splits
 
-    if down * across > 2 * processors:
-        return Fp8TmaTiles(64, 128, 2, _band(across), splits=1, warps=4, stages=3, resident=2)
+    def estimate_us(choice: tuple[int, int, int]) -> float:
+        halves, block_n, splits = choice
+        alone, paired = _FP8_STEP_US[halves, block_n]
+        rounds, lone = divmod(_cdiv(count(*choice), processors), 2)
+        adding = 1.5 + 2e-6 * splits * m * n if splits > 1 else 0
+        reading = n * steps * 128 / 3e6
 
-    if down * across >= 0.75 * processors:
-        stages = 4 if down * across > processors else 6
+        return max(_cdiv(steps, splits) * (rounds * paired + lone * alone), reading) + adding
 
-        return Fp8TmaTiles(64, 128, 1, _band(across), splits=1, warps=4, stages=stages, resident=2)
+    splittings = [s for s in (1, 2, 3, 4, 8) if s == 1 or steps >= 4 * s]
+    choices = ((*tile, splits) for tile in _FP8_STEP_US for splits in splittings)
+    halves, block_n, splits = min(choices, key=estimate_us)
 
-    splits = _splits(down * _cdiv(n, 64), steps, 14, processors)
+    # Two programs must fit an SM's shared memory, unless each has an SM to itself.
+    alone = count(halves, block_n, splits) <= processors
+    persistent = count(halves, block_n, splits) > 2 * processors
+    stages = 3 if halves == 2 else 6 if alone or block_n == 64 else 4
 
-    return Fp8TmaTiles(64, 64, 1, _band(_cdiv(n, 64)), splits, warps=4, stages=6, resident=2)
-
-
-def _band(across: int) -> int:
-    """Return the divisor of `across` that is nearest to 16."""
-    divisors = (size for size in range(1, min(across, 64) + 1) if across % size == 0)
-
-    return min(divisors, key=lambda size: max(size / 16, 16 / size))
+    return Fp8TmaTiles(
+        64, block_n, halves, 8, splits, warps=4, stages=stages, persistent=persistent
+    )
 
 
-def _splits(tiles: int, steps: int, least_steps: int, processors: int) -> int:
+def _splits(tiles: int, steps: int, processors: int) -> int:
     """Aim at two programs an SM, and leave no split without work."""
-    splits = max(1, min(2 * processors // tiles, steps // least_steps, 16))
+    splits = max(1, min(2 * processors // tiles, steps // 4, 16))
 
     return _cdiv(steps, _cdiv(steps, splits))
 

@@ -51,11 +51,11 @@ def application(
     b_rows = y.offsets(2) // bn
 
     if bn % y.shape[1] == 0:
-        b_rows = ntl.min(b_rows, 0, keep_dims=True)
+        b_rows = ntl.full((1,), 0, ntl.int32) + ntl.min(y.offsets(2)) // bn
 
     # Naming the stages here makes Triton prefetch the scales along with the operands.
     for i in ntl.range(a.shape[0], num_stages=stages):
-        column = (first + i) * step
+        column = ntl.minimum(ntl.cast((first + i) * step, ntl.uint32), b.source.shape[1] - 1)
         inputs, weights = a[i], b[i]
 
         if cast == "":
@@ -102,8 +102,8 @@ def premake(
         Tensor(shape=(splits, None, n), name="y"),
         Tensor(shape=(None, k), other=0.0, name="a"),
         Tensor(shape=(n, k), other=0.0, name="b"),
-        Tensor(shape=(None, -(-k // ak)), other=0, name="scale_a"),
-        Tensor(shape=(-(-n // bn), -(-k // bk)), other=0, name="scale_b"),
+        Tensor(shape=(None, -(-k // ak)), name="scale_a"),
+        Tensor(shape=(-(-n // bn), -(-k // bk)), name="scale_b"),
         Tensor(shape=(1, n), name="bias"),
         *constants(am=am, ak=ak, bn=bn, bk=bk, step=step, fmt_a=fmt_a, fmt_b=fmt_b),
         *constants(cast=cast, has_bias=has_bias, stages=prefetch),

@@ -17,9 +17,6 @@ from ninetoothed import Symbol, Tensor
 from ntops_quant.kernels import activation, mxfp4_tile, register_dot, scaling, segments
 from ntops_quant.kernels.pair import Pair, constants, contiguous, indexed
 
-# The parameters that may hold a TMA descriptor of `x`, with the height of each one's box.
-BOXES = {f"box{height}": height for height in (16, 32, 64, 128, 256)}
-
 
 def arrangement(
     words, scales, tops, bias, x, y, ends, order, ids, expert_map, route_weights, tiles, *rest,
@@ -57,95 +54,79 @@ def arrangement(
 
 def application(
     words, scales, tops, bias, x, y, ends, order, ids, expert_map, route_weights, tiles,
-    box16, box32, box64, box128, box256, alpha, limit,
-    across, splits, block_n, block_k, heights, mains, span, top, locating, mapped, role, act, relative, has_bias,
-    tma, ptx, overlap,
+    alpha, limit, across, splits, block_n, block_k, heights, mains, span, top, locating, mapped,
+    role, act, relative, has_bias, ptx, overlap,
 ):  # fmt: skip
     height: ntl.constexpr = heights
-    tall: ntl.constexpr = mains
+    main: ntl.constexpr = mains
+    width: ntl.constexpr = block_n // 2 if role == "gate_up" else block_n
     tile = ntl.program_id(0) // (across * splits)
     split = ntl.program_id(0) // across % splits
-    batch, x_boxes = 0, (box16, box32, box64, box128, box256)
+    columns = ntl.program_id(0) % across * width + ntl.arange(0, width)[None, :]
+    total_rows, batch = y.source.shape[1] // splits, 0
 
     if locating == "uniform":
-        expert, first, count = segments.locate_uniform(
-            tile, x.source.shape[1], tall[0], height[0] - tall[0]
-        )
+        expert, first, count = segments.locate_uniform(tile, total_rows, main[0], height[0])
         batch = expert
     elif locating == "ends":
         index = ntl.arange(0, span)
-        starts, total_rows = ends.source[index - 1], y.source.shape[1] // splits
-        expert, first, count = segments.locate(
-            tile, starts, ends.source[index], total_rows, tall[0], height[0] - tall[0]
-        )
+        starts, stops = ends.source[index - 1], ends.source[index]
+        expert, first, count = segments.locate(tile, starts, stops, total_rows, main[0], height[0])
     else:
-        index = ntl.arange(0, tall[0])
+        index = ntl.arange(0, height[0])
         chosen = ids.source[index // top, index % top]
         chosen = expert_map.source[chosen] if mapped else chosen
         expert, first, count = segments.locate_route(tile, chosen, words.shape[0])
 
     count = segments.warp_uniform(count, ptx)
-    width: ntl.constexpr = block_n // 2 if role == "gate_up" else block_n
-    columns = ntl.program_id(0) % across * width + ntl.arange(0, width)[None, :]
 
-    # A tile takes the lowest of `heights` that holds its rows.
-    for i in ntl.static_range(len(tall) - 1, -1, -1):
+    # A tile takes the lowest height that holds its rows. A height that is no power of two has an
+    # upper and a lower part, which share the decoded weights.
+    for i in ntl.static_range(len(main) - 1, -1, -1):
         if (count <= height[i]) & (count > height[i + 1]):
-            main = segments.rows(first, count, 0, tall[i])
-            extra = segments.rows(first, count, tall[i], max(height[i] - tall[i], 16))
+            upper_rows = segments.rows(first, count, 0, main[i])
+            lower_rows = segments.rows(first, count, main[i], max(height[i] - main[i], 16))
 
             if role == "gate_up":
-                main = main if locating == "ids" else order.source[main]
-                extra = extra if locating == "ids" else order.source[extra]
-                main, extra = (main + top) // top - 1, (extra + top) // top - 1
+                if locating == "ends":
+                    upper_rows, lower_rows = order.source[upper_rows], order.source[lower_rows]
+
+                # The division rounds towards zero, and -1 must stay -1.
+                upper_rows, lower_rows = (
+                    (upper_rows + top) // top - 1,
+                    (lower_rows + top) // top - 1,
+                )
 
             # Low tiles hide the wait for these behind the loop; tall ones need the registers.
-            if tall[i] < 128:
+            if main[i] < 128:
                 top_bytes, shift = ntl.ravel(tops[expert]), ntl.ravel(bias[expert])
 
-            main_total = ntl.zeros((block_n, main.shape[0]), dtype=ntl.float32)
-            extra_total = ntl.zeros((block_n, extra.shape[0]), dtype=ntl.float32)
+            upper = ntl.zeros((block_n, upper_rows.shape[0]), dtype=ntl.float32)
+            lower = ntl.zeros((block_n, lower_rows.shape[0]), dtype=ntl.float32)
 
             for k in range(words.shape[1]):
                 register_dot.begin_step(ptx and overlap)
-
-                left = (split * words.shape[1] + k) * block_k
-
-                if tma:
-                    main_x = x_boxes[segments.box(tall[i])].load([first, left])
-                    extra_x = x_boxes[segments.box(height[i] - tall[i])].load(
-                        [first + tall[i], left]
-                    )
-                else:
-                    main_x = x.source[batch, main[:, None], left + ntl.arange(0, block_k)[None, :]]
-                    extra_x = x.source[
-                        batch, extra[:, None], left + ntl.arange(0, block_k)[None, :]
-                    ]
+                depth = (split * words.shape[1] + k) * block_k + ntl.arange(0, block_k)
+                inputs = x.source[batch, upper_rows[:, None], depth[None, :]]
+                codes, factors = words[expert, k], scales[expert, k]
 
                 if relative:
-                    weights = mxfp4_tile.decode_relative(
-                        words[expert, k], scales[expert, k], main_x.dtype, ptx
-                    )
+                    weights = mxfp4_tile.decode_relative(codes, factors, inputs.dtype, ptx)
                 else:
-                    weights = mxfp4_tile.decode_absolute(
-                        words[expert, k], scales[expert, k], top_bytes
-                    )
+                    weights = mxfp4_tile.decode_absolute(codes, factors, top_bytes)
 
-                main_total = register_dot.accumulate(main_total, weights, main_x, ptx, overlap)
+                upper = register_dot.accumulate(upper, weights, inputs, ptx, overlap)
 
-                if height[i] > tall[i]:
-                    extra_total = register_dot.accumulate(
-                        extra_total, weights, extra_x, ptx, overlap
-                    )
+                if height[i] > main[i]:
+                    more = x.source[batch, lower_rows[:, None], depth[None, :]]
+                    lower = register_dot.accumulate(lower, weights, more, ptx, overlap)
 
-            if tall[i] >= 128:
+            if main[i] >= 128:
                 top_bytes, shift = ntl.ravel(tops[expert]), ntl.ravel(bias[expert])
 
-            for part in ntl.static_range(2 if height[i] > tall[i] else 1):
-                total = extra_total if part else main_total
-                rows = segments.rows(
-                    first, count, part * tall[i], height[i] - tall[i] if part else tall[i]
-                )
+            for part in ntl.static_range(2 if height[i] > main[i] else 1):
+                total = lower if part else upper
+                rows = segments.rows(first, count, part * main[i], total.shape[1])
 
                 if relative:
                     total *= (scaling.decode_e8m0(top_bytes) * 0.5)[:, None]
@@ -156,7 +137,7 @@ def application(
                 if role == "gate_up":
                     total = activation.glu(total, act, alpha, limit)
                 elif role == "down":
-                    rows = rows if locating == "ids" else order.source[rows]
+                    rows = order.source[rows] if locating == "ends" else rows
                     total *= ntl.cast(route_weights.source[rows // top, rows % top], ntl.float32)
                     rows = rows * splits + split
 
@@ -180,7 +161,6 @@ def premake(
     block_n: int,
     block_k: int,
     splits: int,
-    tma: bool,
     overlap: bool,
 ) -> Pair:
     """`tiles` bounds the number of row tiles, and `locating` says how a program finds its own.
@@ -189,7 +169,8 @@ def premake(
     - "ends": the rows are sorted by expert. In a layer, `order` has the route of each.
     - "ids": one tile spans all the routes, unsorted. `expert_map` applies if it has a `map_size`.
 
-    `heights` descend, and each is a power of two, or the sum of two, from 16 on.
+    `heights` descend, and each is a power of two, or the sum of two, from 16 on. Only the
+    "down" role can have `splits` of K: route `r` then has the rows from `r * splits` on in `y`.
     """
     batch, parts = experts if locating == "uniform" else 1, 2 if act == "silu" else 1
     chunks, slabs = -(-k // 64), -(-n // 16) // parts
@@ -206,12 +187,12 @@ def premake(
         Tensor(shape=(None, top), other=-1, name="ids"),
         Tensor(shape=(map_size or 1,), other=-1, name="expert_map"),
         Tensor(shape=(None, top), name="route_weights"),
-        *(Tensor(0, name=name) for name in ("tiles", *BOXES, "alpha", "limit")),
+        *(Tensor(0, name=name) for name in ("tiles", "alpha", "limit")),
         *constants(across=-(-n // block_n), splits=splits, block_n=block_n, block_k=block_k),
         *constants(heights=(*heights, 0), mains=mains),
         *constants(span=1 << (experts - 1).bit_length(), top=top, locating=locating),
         *constants(mapped=map_size > 0, role=role, act=act, relative=relative, has_bias=has_bias),
-        *constants(tma=tma, ptx=ptx, overlap=overlap),
+        *constants(ptx=ptx, overlap=overlap),
     )
 
     tiles = {"block_n": block_n, "block_k": block_k, "splits": splits}

@@ -1,7 +1,7 @@
 """Device functions that find a row tile's expert and rows.
 
-Each expert's rows are cut into tiles of `height`, and a rest of at most `slack` rows joins the last
-one. A `locate` returns the expert, the tile's first row, and its number of rows: none for a spare.
+Each expert's rows are cut into tiles of `height`, but the last one takes up to `most`. A `locate`
+returns the expert, the tile's first row, and its number of rows: none for a spare tile.
 """
 
 import triton
@@ -15,12 +15,12 @@ def locate(
     ends: tl.tensor,
     rows: tl.tensor,
     height: tl.constexpr,
-    slack: tl.constexpr,
+    most: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Expert `e` has the rows from `starts[e]` to `ends[e]`, as far as they lie within `rows`."""
     starts = tl.minimum(tl.maximum(starts, 0), rows).to(tl.int32)
     ends = tl.minimum(tl.maximum(ends, starts), rows).to(tl.int32)
-    tiles = _tiles(ends - starts, height, slack)
+    tiles = _tiles(ends - starts, height, most)
     nth = tile - (tl.cumsum(tiles, 0) - tiles)
     first = starts + nth * height
 
@@ -38,10 +38,10 @@ def locate(
 
 @triton.jit
 def locate_uniform(
-    tile: tl.tensor, rows: tl.tensor, height: tl.constexpr, slack: tl.constexpr
+    tile: tl.tensor, rows: tl.tensor, height: tl.constexpr, most: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Every expert has `rows` rows of its own, counted from zero, and `rows / height` tiles."""
-    spaced, tiles = tl.cdiv(rows, height), _tiles(rows, height, slack)
+    spaced, tiles = tl.cdiv(rows, height), _tiles(rows, height, most)
     nth = tile % spaced
     count = tl.where(nth == tiles - 1, rows - nth * height, height)
 
@@ -75,12 +75,6 @@ def rows(first: tl.tensor, count: tl.tensor, skip: tl.constexpr, size: tl.conste
     return found
 
 
-@triton.constexpr_function
-def box(height: int) -> int:
-    """Return the place of `height` among 16, 32, 64 and so on."""
-    return max(height.bit_length() - 5, 0)
-
-
 @triton.jit
 def warp_uniform(value: tl.tensor, ptx: tl.constexpr) -> tl.tensor:
     """Show the assembler that all lanes hold one `value`, so that it uses uniform registers."""
@@ -93,5 +87,5 @@ def warp_uniform(value: tl.tensor, ptx: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _tiles(rows: tl.tensor, height: tl.constexpr, slack: tl.constexpr) -> tl.tensor:
-    return tl.maximum(tl.cdiv(rows - slack, height), tl.minimum(rows, 1))
+def _tiles(rows: tl.tensor, height: tl.constexpr, most: tl.constexpr) -> tl.tensor:
+    return tl.maximum(tl.cdiv(rows - (most - height), height), tl.minimum(rows, 1))

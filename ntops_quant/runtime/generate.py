@@ -5,6 +5,7 @@ and trusts half-written files in its cache. Like `make`, it serves one thread at
 """
 
 import ast
+import copy
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -67,6 +68,14 @@ class _Generator(generation.CodeGenerator):
 
         return node
 
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        """Find a tile's origin, `min(tile.offsets(axis))`, without a reduction across warps."""
+        match node:
+            case ast.Call(ast.Attribute(attr="min"), [ast.Call(ast.Attribute(attr="offsets"))], []):
+                return _FirstLane().visit(copy.deepcopy(self.visit(node.args[0])))
+
+        return super().visit_Call(node)
+
     @staticmethod
     def _generate_overall_offsets_and_mask(
         tensor: Tensor, indices: Sequence[Symbol]
@@ -81,6 +90,13 @@ class _Generator(generation.CodeGenerator):
         tensor._last_generated_overall_offsets = overall
 
         return overall, mask
+
+
+class _FirstLane(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        return (
+            node.args[0] if ast.unparse(node.func).endswith("arange") else self.generic_visit(node)
+        )
 
 
 def _stride(source: Tensor, dim: int) -> Symbol:

@@ -77,9 +77,13 @@ class _Simplifier(ast.NodeVisitor):
                 return self._range(start)[0], self._range(stop)[1] - 1
             case ast.Call(func=ast.Attribute(attr="program_id")):
                 return 0, 2**31 - 1
+            case ast.Call(func=ast.Attribute(attr="minimum"), args=[left, right]):
+                lows, highs = zip(self._range(left), self._range(right), strict=True)
+
+                return min(lows), min(highs)
             case ast.Subscript(ast.Tuple(sizes), ast.Constant(int(axis))):
                 return self._range(sizes[axis])
-            case ast.Subscript(ast.Call() as block, _):
+            case ast.Subscript(ast.Call() | ast.Name() as block, ast.Tuple()):
                 return self._range(block)
             case ast.BinOp(left, operator, right):
                 return _combine(operator, self._range(left), self._range(right))

@@ -67,12 +67,15 @@ def multiply(
     }
 
     if isinstance(tiles, tuning.Fp8TmaTiles):
-        count = tiles.splits * -(-len(y) // (tiles.halves * tiles.block_m)) * -(-n // tiles.block_n)
-        most = options.pop("resident") * target.processors
+        down = -(-len(y) // (tiles.halves * tiles.block_m))
+        bands = -(-down // options.pop("band"))
+        band = -(-down // bands)
+        count = tiles.splits * bands * band * -(-n // tiles.block_n)
         runtime.kernel(tma_kernel.premake, target, **options)(
             a=runtime.descriptor(a.values, (tiles.block_m, 128)),
             b=runtime.descriptor(b.values, (tiles.block_n, 128)),
-            programs=min(count, most),
+            programs=min(count, 2 * target.processors) if tiles.persistent else count,
+            band=band,
             **arguments,
         )
     else:

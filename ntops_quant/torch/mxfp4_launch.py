@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ntops_quant import runtime, tuning
-from ntops_quant.kernels.mxfp4_grouped_gemm import BOXES, premake
+from ntops_quant.kernels.mxfp4_grouped_gemm import premake
 from ntops_quant.torch.mxfp4_weight import Mxfp4Weight
 
 # The widest spread of a row's scales that each dtype holds exactly; in bf16, with room left for
@@ -40,7 +40,7 @@ def multiply(
     routes: Routes | None = None,
     activation: Activation = Activation(),  # noqa: B008
 ) -> torch.Tensor:
-    """With `routes`, this is the gate/up projection if it has an `activation`, else the down one."""
+    """With `routes`, it is the gate/up projection if it has an `activation`, else the down one."""
     (experts, n, k), target = weight.shape, runtime.target_of(x.device)
     m = routes.ids.numel() if routes else x.shape[-2]
     role = "plain" if routes is None else "gate_up" if activation.name else "down"
@@ -55,24 +55,9 @@ def multiply(
     if locating == "ids":
         tiles = tiles._replace(heights=(tuning.FEW_ROUTES,))
 
-    in_order = locating == "ends" and role != "gate_up"
-    tiles = tiles._replace(tma=tiles.tma and in_order and runtime.fits_descriptor(x))
-    used = {
-        main
-        for height in tiles.heights
-        for main in (1 << height.bit_length() - 1, height & -height)
-    }
-    boxes = {
-        name: runtime.descriptor(x, (height, tiles.block_k))
-        if tiles.tma and height in used | {16}
-        else 0
-        for name, height in BOXES.items()
-    }
     y = x.new_empty(
-        (*x.shape[:-1], n)
-        if role == "plain"
-        else (m * tiles.splits, n // 2 if role == "gate_up" else n),
-        dtype=torch.float32 if tiles.splits > 1 else x.dtype,
+        (*x.shape[:-2], m * tiles.splits, n // 2 if role == "gate_up" else n),
+        dtype=x.dtype if tiles.splits == 1 else torch.float32,
     )
 
     def in_parts(tensor: torch.Tensor) -> torch.Tensor:
@@ -113,7 +98,6 @@ def multiply(
         alpha=activation.alpha,
         limit=activation.limit,
         **routing,
-        **boxes,
     )
 
     return y

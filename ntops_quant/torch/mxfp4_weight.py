@@ -57,7 +57,7 @@ class Mxfp4Weight(torch.nn.Module):
         return self.words.nbytes + self.scales.nbytes + self.tops.nbytes
 
     def to(self, device: torch.device | str | int) -> "Mxfp4Weight":  # type: ignore[override]
-        """Return these weights on `device`. Like a tensor's `to`, it leaves this object as it is."""
+        """Return these weights on `device`. Like a tensor's `to`, it leaves this object alone."""
         device = torch.device(device)
         words, scales, tops = (tensor.to(device) for tensor in (self.words, self.scales, self.tops))
 
