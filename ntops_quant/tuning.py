@@ -115,16 +115,19 @@ def row_sum(elements: int) -> SumTiles:
 
 
 def fp8_block_gemm(
-    m: int, n: int, k: int, step: int, tma: bool, target: Target
+    m: int, n: int, k: int, step: int, tma: bool, invariant: bool, target: Target
 ) -> Fp8PointerTiles | Fp8TmaTiles:
-    """Take the largest tile that still fills the GPU, and split K when even the smallest cannot."""
-    if tma and m > 32:
-        return _fp8_tma(m, n, _cdiv(k, step), target.processors)
+    """Take the largest tile that still fills the GPU, and split K when even the smallest cannot.
+
+    A row's bits depend on the kernel and the splits, so `invariant` keeps to one and to none.
+    """
+    if tma and (m > 32 or invariant):
+        return _fp8_tma(m, n, _cdiv(k, step), not invariant, target.processors)
 
     block_m = min(max(_ceil_pow2(m), 16), 64)
     tiles = _cdiv(m, block_m) * _cdiv(n, 64)
     fills = tiles >= 0.8 * target.processors
-    splits = 1 if fills else _splits(tiles, _cdiv(k, step), target.processors)
+    splits = 1 if fills or invariant else _splits(tiles, _cdiv(k, step), target.processors)
 
     # The fewer programs share an SM, the further ahead each must load.
     stages = 10 if tiles * splits <= target.processors else 6 if splits > 1 else 4
@@ -138,7 +141,7 @@ def casts_inside(m: int, n: int, k: int, target: Target) -> bool:
     return m <= 16 and _cdiv(n, 64) * _cdiv(k, 128) <= 28 * target.processors
 
 
-def _fp8_tma(m: int, n: int, steps: int, processors: int) -> Fp8TmaTiles:
+def _fp8_tma(m: int, n: int, steps: int, may_split: bool, processors: int) -> Fp8TmaTiles:
     def count(halves: int, block_n: int, splits: int) -> int:
         return _cdiv(m, 64 * halves) * _cdiv(n, block_n) * splits
 
@@ -151,7 +154,7 @@ def _fp8_tma(m: int, n: int, steps: int, processors: int) -> Fp8TmaTiles:
 
         return max(_cdiv(steps, splits) * (rounds * paired + lone * alone), reading) + adding
 
-    splittings = [s for s in (1, 2, 3, 4, 8) if s == 1 or steps >= 4 * s]
+    splittings = [s for s in (1, 2, 3, 4, 8) if s == 1 or (may_split and steps >= 4 * s)]
     choices = ((*tile, splits) for tile in _FP8_STEP_US for splits in splittings)
     halves, block_n, splits = min(choices, key=estimate_us)
 

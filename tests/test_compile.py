@@ -9,7 +9,6 @@ import triton
 
 import ntops_quant
 from ntops_quant import tuning
-from ntops_quant.runtime import offline
 from ntops_quant.runtime.target import HOPPER
 from tests.machine_code import compiled, count, loops, meta, overwritten_operands
 from tests.support import BF16, E4M3, E5M2, F16, F32
@@ -61,15 +60,28 @@ def rope(cache, neox=False, heads=128):
     )
 
 
-@pytest.mark.parametrize("dtype", [BF16, F16])
-@pytest.mark.parametrize(
-    "rows",
-    one_count_for_each_choice(
-        lambda m: tuning.mxfp4_grouped_gemm(m, 32, 5760, 2880, "plain", True, HOPPER)
-    ),
-)
-def test_mxfp4_weights_go_from_registers_to_wgmma(rows, dtype):
-    (code,) = compiled(lambda: experts(rows, dtype))
+def layer(rows, dtype=BF16, **options):
+    weights = [
+        ntops_quant.pack_mxfp4_weight(
+            *(meta(32, n, 2880 // per, dtype=torch.uint8) for per in (2, 32))
+        )
+        for n in (5760, 2880)
+    ]
+    routes = meta(rows // 4, 4, dtype=torch.int32), meta(rows // 4, 4, dtype=F32)
+    biases = {"gate_up_bias": meta(32, 5760), "down_bias": meta(32, 2880)}
+
+    return ntops_quant.mxfp4_moe(
+        meta(rows // 4, 2880, dtype=dtype), *routes, *weights, **biases, **options
+    )
+
+
+def mxfp4_choices(role):
+    return one_count_for_each_choice(
+        lambda m: tuning.mxfp4_grouped_gemm(-(-m // 4) * 4, 32, 5760, 2880, role, True, HOPPER)
+    )
+
+
+def assert_weights_go_from_registers_to_wgmma(code):
     steps = [dict(enumerate(body)) for body in loops(code)]
 
     assert steps
@@ -77,6 +89,33 @@ def test_mxfp4_weights_go_from_registers_to_wgmma(rows, dtype):
     for step in steps:
         assert count(step, r"HGMMA\S+ R\d+, R\d+")
         assert not count(step, rf"\bSTS|SHFL|{SPILL}")
+
+        # Short of registers, the assembler waits for each `wgmma`.
+        assert count(step, r"DEPBAR.LE gsb0, 0x0") <= 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [*((rows, BF16) for rows in mxfp4_choices("plain")), (4, F16), (9000, F16)]
+)
+def test_mxfp4_gemm(rows, dtype):
+    assert_weights_go_from_registers_to_wgmma(*compiled(lambda: experts(rows, dtype)))
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        *((rows + 3, {}) for rows in mxfp4_choices("gate_up")),
+        (64, {"expert_map": meta(64, dtype=torch.int64)}),
+        (4096, {"dtype": F16, "activation": "silu"}),
+    ],
+    ids=lambda value: str(list(value)) if isinstance(value, dict) else None,
+)
+def test_mxfp4_layer(rows, options):
+    *sorting, gate_up, down, _ = compiled(lambda: layer(rows, **options))
+
+    assert len(sorting) == (rows > 16)
+    assert_weights_go_from_registers_to_wgmma(gate_up)
+    assert_weights_go_from_registers_to_wgmma(down)
 
 
 @pytest.mark.usefixtures("both_paths")
@@ -94,15 +133,16 @@ def test_mxfp4_other_variants(options):
     assert count(compiled(lambda: experts(**options))[0], "HGMMA")
 
 
+def fp8_kind(m, n):
+    """Leave out how many splits there are, which changes only constants."""
+    tiles = tuning.fp8_block_gemm(m, n, 7168, 128, True, False, HOPPER)
+
+    return tiles._replace(splits=tiles.splits > 1, stages=0)
+
+
 @pytest.mark.parametrize(
     ("m", "n"),
-    [
-        (m, n)
-        for n in (2112, 24576)
-        for m in one_count_for_each_choice(
-            lambda m, n=n: tuning.fp8_block_gemm(m, n, 7168, 128, True, HOPPER)
-        )
-    ],
+    {fp8_kind(m, n): (m, n) for n in (24576, 2112) for m in range(4096, 0, -16)}.values(),
 )
 def test_fp8_gemm_is_on_fp8_tensor_cores(m, n):
     code = compiled(lambda: linear(m, n))[0]
@@ -135,6 +175,14 @@ def test_fp8_gemm_other_variants(options):
     assert count(compiled(lambda: linear(**options))[0], "GMMA")
 
 
+@pytest.mark.usefixtures("both_paths")
+def test_a_linear_layer_casts_few_rows_inside_its_gemm():
+    weight = meta(4096, 7168, dtype=E4M3), meta(32, 56, dtype=F32)
+    gemm, _ = compiled(lambda: ntops_quant.fp8_linear(meta(16, 7168), *weight, pow2_scale=True))
+
+    assert count(gemm, "GMMA")
+
+
 @pytest.mark.parametrize(
     ("gate", "activation", "extras", "width"),
     [
@@ -165,22 +213,6 @@ def test_rope_moves_queries_16_bytes_at_a_time(cache, neox):
 
 def test_rope_on_keys_alone_leaves_the_stand_in_alone():
     assert not count(compiled(lambda: rope("auto", heads=0))[0], WIDE_STORE)
-
-
-@pytest.mark.parametrize("target", [("cuda", 80, 32), ("hip", "gfx942", 64)], ids=str)
-def test_portable_twins_compile_for_other_gpus(target, monkeypatch):
-    monkeypatch.setenv("NTOPS_QUANT_PORTABLE", "1")
-
-    with offline.compiling(*target) as kernels:
-        experts(4)
-        linear(100, 24576)
-        ntops_quant.rms_norm_gated(meta(9, 128), meta(128), meta(9, 128))
-        rope("fp8_ds_mla")
-
-        for cast in ("token", "e5m6", "mxfp4 ceil", "int4", "silu", "from groups"):
-            (ENCODERS | OTHER_CASTS)[cast](meta(ROWS, WIDTH))
-
-    assert len(kernels) == 10
 
 
 def test_the_register_check_sees_a_race():

@@ -1,7 +1,26 @@
-"""Builds and launches kernels: the only code that knows NineToothed's or Triton's insides."""
+"""Builds and launches kernels: the only code that knows the toolchain's insides."""
 
+from ntops_quant.runtime import storage
+
+storage.import_ninetoothed()
+
+from ntops_quant.runtime.entry import forget_plans, public
 from ntops_quant.runtime.launch import kernel
+from ntops_quant.runtime.mode import computes
+from ntops_quant.runtime.plan import empty
 from ntops_quant.runtime.target import Target, target_of
 from ntops_quant.runtime.tma import descriptor, fits_descriptor
+from ntops_quant.runtime.warm_up import warm_up
 
-__all__ = ["Target", "descriptor", "fits_descriptor", "kernel", "target_of"]
+__all__ = [
+    "Target",
+    "computes",
+    "descriptor",
+    "empty",
+    "fits_descriptor",
+    "forget_plans",
+    "kernel",
+    "public",
+    "target_of",
+    "warm_up",
+]

@@ -13,26 +13,39 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
+from ntops_quant.runtime import target
+
+# An A100, an L40S, an H100, a B200 and an MI300X.
+GPUS = {
+    "sm_80": target.Target(108, 166912, native=False, ptx=False),
+    "sm_89": target.Target(142, 101376, native=False, ptx=False),
+    "sm_90": target.HOPPER,
+    "sm_100": target.Target(148, 232448, native=False, ptx=False),
+    "gfx942": target.Target(304, 65536, native=False, ptx=False),
+}
+
 _COMPILED: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar(
     "compiled", default=None
 )
 
 
 @contextlib.contextmanager
-def compiling(backend: str = "cuda", arch: int | str = 90, lanes: int = 32) -> Iterator[list[Any]]:
+def compiling(gpu: str = "sm_90") -> Iterator[list[Any]]:
     """Collect the Triton `CompiledKernel` of every launch on `meta` tensors.
 
     This replaces Triton's driver while it is open, so keep real launches out of it.
     """
     compiled: list[Any] = []
-    token = _COMPILED.set(compiled)
-    driver = _Driver(GPUTarget(backend, arch, lanes))
+    tokens = _COMPILED.set(compiled), target.assumed.set(GPUS[gpu])
+    nvidia = gpu.startswith("sm_")
+    driver = _Driver(GPUTarget("cuda", int(gpu[3:]), 32) if nvidia else GPUTarget("hip", gpu, 64))
 
     try:
         with mock.patch.object(triton.runtime.driver, "_active", driver):
             yield compiled
     finally:
-        _COMPILED.reset(token)
+        _COMPILED.reset(tokens[0])
+        target.assumed.reset(tokens[1])
 
 
 def compile_if_asked(

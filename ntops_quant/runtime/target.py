@@ -1,11 +1,14 @@
 """What a device offers, as far as the choice of kernel and tile depends on it."""
 
+import contextvars
 import functools
 import os
 from typing import NamedTuple
 
 import torch
 import triton
+
+from ntops_quant.runtime import storage
 
 
 class Target(NamedTuple):
@@ -18,10 +21,13 @@ class Target(NamedTuple):
 
 HOPPER = Target(processors=132, shared_bytes=232448, native=True, ptx=True)
 
+# What `meta` tensors stand for.
+assumed = contextvars.ContextVar("assumed", default=HOPPER)
+
 
 def target_of(device: torch.device) -> Target:
     """Describe `device`. `NTOPS_QUANT_PORTABLE=1` turns the Hopper-only paths off."""
-    target = _detect(device)
+    target = assumed.get() if device.type == "meta" else _detect(device)
 
     if os.environ.get("NTOPS_QUANT_PORTABLE", "0") not in ("", "0"):
         return target._replace(native=False, ptx=False)
@@ -31,14 +37,13 @@ def target_of(device: torch.device) -> Target:
 
 @functools.cache
 def _detect(device: torch.device) -> Target:
-    if device.type == "meta":
-        return HOPPER
-
     # The interpreter takes Hopper's tiles, so that a CPU checks the code that a GPU runs.
     if device.type == "cpu" or triton.knobs.runtime.interpret:
         return HOPPER._replace(ptx=False, interpreted=True)
 
-    limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    with storage.checked_cache():
+        limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
+
     hopper = torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
 
     return Target(limits["multiprocessor_count"], limits["max_shared_mem"], hopper, hopper)

@@ -7,6 +7,9 @@ from typing import NoReturn
 
 import torch
 
+from ntops_quant import runtime
+from ntops_quant.torch import views
+
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (*HALVES, torch.float32)
 PARAMETERS = (*FLOATS, torch.float64)
@@ -88,12 +91,31 @@ def writable(name: str, value: torch.Tensor) -> None:
     """Refuse a view, such as an expanded one, whose elements may share memory."""
     reach = 0
 
+    if not runtime.computes(value):
+        return
+
     for stride, size in sorted(zip(value.stride(), value.shape, strict=True)):
-        if size > 1 and stride <= reach and value.numel():
+        if size > 1 and stride <= reach:
             got = f"shape {tuple(value.shape)} with strides {value.stride()}"
             fail(name, "not overlap itself, since it is written in place", got)
 
         reach += stride * (size - 1)
+
+
+def result(
+    out: torch.Tensor | None, like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype
+) -> torch.Tensor:
+    """Return a checked `out`, whose leading axes can be viewed as one, or else a new tensor."""
+    if out is None:
+        return runtime.empty(like, shape, dtype)
+
+    tensor("out", out, (dtype,), shape, like.device)
+    writable("out", out)
+
+    if runtime.computes(out) and views.rows(out).ndim > 2:
+        fail("out", "have evenly spaced rows", f"strides {out.stride()}")
+
+    return out
 
 
 def word_aligned(name: str, value: torch.Tensor) -> None:

@@ -19,10 +19,10 @@ def e5m6_encode(x: torch.Tensor, *, pow2_scale: bool = False) -> tuple[torch.Ten
     """
     checks.rows("x", x, checks.FLOATS, multiple=8)
     *rows, width = x.shape
-    words = x.new_empty((*rows, width // 8 * 3), dtype=torch.int32)
+    words = runtime.empty(x, (*rows, width // 8 * 3), dtype=torch.int32)
     scale = scales.allocate(x, (*rows, 1))
 
-    if x.numel():
+    if runtime.computes(x):
         x = views.rows(x)
         runtime.kernel(
             premake_encode,
@@ -45,9 +45,9 @@ def e5m6_decode(
     *rows, width = *packed.shape[:-1], packed.shape[-1] // 12 * 8
     checks.tensor("scale", scale, (torch.float32,), (*rows, 1), packed.device)
     checks.choice("out_dtype", out_dtype, checks.FLOATS)
-    y = packed.new_empty((*rows, width), dtype=out_dtype)
+    y = runtime.empty(packed, (*rows, width), dtype=out_dtype)
 
-    if y.numel():
+    if runtime.computes(y):
         words, scale = views.rows(packed.view(torch.int32)), views.rows(scale)
         runtime.kernel(
             premake_decode,

@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from ntops_quant import runtime, tuning
 from ntops_quant.kernels.fake_quant import premake
@@ -32,6 +31,52 @@ def fake_quant(
         scale: fp32: one element or, with `axis`, one for each index along that axis.
         zero_point: Integers, shaped like `scale`.
     """
+    return _checked_launch(None, x, scale, zero_point, _Grid("int", qmin, qmax, axis))
+
+
+def fake_quant_fp8(
+    x: torch.Tensor, scale: torch.Tensor | float, *, fmt: str = "e4m3"
+) -> torch.Tensor:
+    """Return `fp8_dequant(*fp8_quant_per_tensor(x, scale))` in `x.dtype`.
+
+    The gradient reaches `x` where `|x / scale|` is at most the format's largest value. The scale,
+    one fp32 element, gets none.
+    """
+    checks.choice("fmt", fmt, checks.FP8_DTYPES)
+
+    return _checked_launch(None, x, scale, None, _Grid(fmt))
+
+
+def fake_quant_backward(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    scale: torch.Tensor | float,
+    zero_point: torch.Tensor | int | None = None,
+    *,
+    qmin: int = 0,
+    qmax: int = 0,
+    axis: int | None = None,
+    fmt: str = "int",
+) -> torch.Tensor:
+    """Return the gradient of either. It finds the mask again, so the forward pass stores none."""
+    return _checked_launch(grad, x, scale, zero_point, _Grid(fmt, qmin, qmax, axis))
+
+
+class _Grid(NamedTuple):
+    fmt: str
+    qmin: int = 0
+    qmax: int = 0
+    axis: int | None = None
+
+
+def _checked_launch(
+    grad: torch.Tensor | None,
+    x: torch.Tensor,
+    scale: torch.Tensor | float,
+    zero_point: torch.Tensor | int | None,
+    grid: _Grid,
+) -> torch.Tensor:
+    _, qmin, qmax, axis = grid
     checks.tensor("x", x, checks.FLOATS)
 
     if not (isinstance(qmin, int) and isinstance(qmax, int) and -(2**24) <= qmin <= qmax <= 2**24):
@@ -53,47 +98,7 @@ def fake_quant(
     scale = checked("scale", scale, (torch.float32,))
     zero_point = None if zero_point is None else checked("zero_point", zero_point, _ZERO_POINTS)
 
-    return _StraightThrough.apply(x, scale, zero_point, _Grid("int", qmin, qmax, axis))
-
-
-def fake_quant_fp8(
-    x: torch.Tensor, scale: torch.Tensor | float, *, fmt: str = "e4m3"
-) -> torch.Tensor:
-    """Return `fp8_dequant(*fp8_quant_per_tensor(x, scale))` in `x.dtype`.
-
-    The gradient reaches `x` where `|x / scale|` is at most the format's largest value. The scale,
-    one fp32 element, gets none.
-    """
-    checks.tensor("x", x, checks.FLOATS)
-    checks.choice("fmt", fmt, checks.FP8_DTYPES)
-
-    return _StraightThrough.apply(x, scales.single("scale", scale, x.device), None, _Grid(fmt))
-
-
-class _Grid(NamedTuple):
-    fmt: str
-    qmin: int = 0
-    qmax: int = 0
-    axis: int | None = None
-
-
-class _StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor | None, grid: _Grid
-    ) -> torch.Tensor:
-        # The backward pass finds the mask again, so that this one allocates only its result.
-        ctx.save_for_backward(x, scale, zero_point)
-        ctx.grid = grid
-
-        return _launch(None, x, scale, zero_point, grid)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        x, scale, zero_point = ctx.saved_tensors
-
-        return _launch(grad, x, scale, zero_point, ctx.grid), None, None, None
+    return _launch(grad, x, scale, zero_point, grid)
 
 
 def _launch(
@@ -103,9 +108,9 @@ def _launch(
     zero_point: torch.Tensor | None,
     grid: _Grid,
 ) -> torch.Tensor:
-    y = x.new_empty(x.shape)
+    y = runtime.empty(x, x.shape)
 
-    if not y.numel():
+    if not runtime.computes(y):
         return y
 
     if grid.axis is None:

@@ -2,6 +2,7 @@
 
 import torch
 
+from ntops_quant import runtime
 from ntops_quant.torch import checks, fp8_launch
 
 
@@ -15,6 +16,8 @@ def fp8_block_gemm(
     block_b: tuple[int, int] = (128, 128),
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
+    out: torch.Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> torch.Tensor:
     """Return `(a * scale_a) @ (b * scale_b).T + bias` as `[..., N]`.
 
@@ -28,6 +31,8 @@ def fp8_block_gemm(
         block_a, block_b: The rows and the columns of a block; -1 is the whole axis.
         bias: `[N]` in any float dtype.
         out_dtype: bf16, fp16 or fp32.
+        out: Where to write the result, which must overlap no other argument.
+        batch_invariant: Make a row's bits independent of the other rows, at some cost for few rows.
     """
     checks.rows("a", a, checks.FP8_FORMATS)
     checks.tensor("b", b, checks.FP8_FORMATS, ("N", a.shape[-1]), a.device)
@@ -39,12 +44,12 @@ def fp8_block_gemm(
     if bias is not None:
         checks.tensor("bias", bias, checks.PARAMETERS, (n,), a.device)
 
-    y = a.new_empty((*a.shape[:-1], n), dtype=out_dtype)
+    y = checks.result(out, a, (*a.shape[:-1], n), out_dtype)
 
-    if y.numel():
+    if runtime.computes(y):
         left = left._replace(
             values=a.reshape(-1, k), scale=left.scale.reshape(-1, left.scale.shape[-1])
         )
-        fp8_launch.multiply(y.view(-1, n), left, right, bias)
+        fp8_launch.multiply(y.view(-1, n), left, right, bias, batch_invariant)
 
     return y

@@ -33,9 +33,9 @@ def fp8_dequant(
         checks.rows("q", q, checks.FP8_FORMATS)
         scales.check("scale", scale, "q", q, block)
 
-    y = q.new_empty(q.shape, dtype=out_dtype)
+    y = runtime.empty(q, q.shape, dtype=out_dtype)
 
-    if not y.numel():
+    if not runtime.computes(y):
         return y
 
     codes, scale, height = q.view(torch.uint8), scales.stored(scale), 1

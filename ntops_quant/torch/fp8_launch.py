@@ -43,17 +43,22 @@ def operand(
 
 
 def multiply(
-    y: torch.Tensor, a: Operand, b: Operand, bias: torch.Tensor | None, cast: str = ""
+    y: torch.Tensor,
+    a: Operand,
+    b: Operand,
+    bias: torch.Tensor | None,
+    invariant: bool,
+    cast: str = "",
 ) -> None:
     """With a `cast` of "plain" or "pow2", `a` is 16-bit and the kernel finds its scales."""
     (n, k), target = b.values.shape, runtime.target_of(y.device)
     step = _step(k, a.block[1], b.block[1])
     fits = not cast and runtime.fits_descriptor(a.values) and runtime.fits_descriptor(b.values)
     tiles = tuning.fp8_block_gemm(
-        len(y), n, k, step, target.native and step == 128 and fits, target
+        len(y), n, k, step, target.native and step == 128 and fits, invariant, target
     )
     split = tiles.splits > 1
-    partials = y.new_empty((tiles.splits, *y.shape), dtype=torch.float32) if split else y[None]
+    partials = runtime.empty(y, (tiles.splits, *y.shape), dtype=torch.float32) if split else y[None]
 
     # An absent bias has a stand-in, which the kernels leave alone.
     has_bias, bias = bias is not None, y if bias is None else bias[None]

@@ -15,6 +15,8 @@ def fp8_linear(
     block: tuple[int, int] = (128, 128),
     bias: torch.Tensor | None = None,
     pow2_scale: bool = False,
+    out: torch.Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> torch.Tensor:
     """Cast `x` to e4m3, and return `x @ (weight * weight_scale).T + bias` as `[..., N]`.
 
@@ -29,6 +31,8 @@ def fp8_linear(
             `x` is cast in groups of as many columns.
         bias: `[N]` in any float dtype.
         pow2_scale: Round the scales of `x` up to powers of two.
+        out: Where to write the result, which must overlap no other argument.
+        batch_invariant: Make a row's bits independent of the other rows, at some cost for few rows.
     """
     checks.rows("x", x, checks.HALVES)
     checks.tensor("weight", weight, checks.FP8_FORMATS, ("N", x.shape[-1]), x.device)
@@ -38,21 +42,23 @@ def fp8_linear(
     if bias is not None:
         checks.tensor("bias", bias, checks.PARAMETERS, (n,), x.device)
 
-    y = x.new_empty((*x.shape[:-1], n))
+    y = checks.result(out, x, (*x.shape[:-1], n), x.dtype)
 
-    if not y.numel():
+    if not runtime.computes(y):
         return y
 
     m, group = y.numel() // n, b.block[1]
 
-    if group == 128 and tuning.casts_inside(m, n, k, runtime.target_of(x.device)):
+    inside = group == 128 and tuning.casts_inside(m, n, k, runtime.target_of(x.device))
+
+    if inside and not batch_invariant:
         a = fp8_launch.Operand(x.reshape(m, k), b.scale, (1, group))
-        fp8_launch.multiply(y.view(m, n), a, b, bias, "pow2" if pow2_scale else "plain")
+        fp8_launch.multiply(y.view(m, n), a, b, bias, False, "pow2" if pow2_scale else "plain")
     else:
         codes, scale = fp8_quant_per_group(
             x, group_size=group, pow2_scale=pow2_scale, scale_layout="tma"
         )
         a = fp8_launch.Operand(codes.view(m, k), scale.view(m, -1), (1, group))
-        fp8_launch.multiply(y.view(m, n), a, b, bias)
+        fp8_launch.multiply(y.view(m, n), a, b, bias, batch_invariant)
 
     return y

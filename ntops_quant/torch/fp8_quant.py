@@ -42,7 +42,7 @@ def fp8_quant_per_tensor(
 
     given = None if scale is None else scales.single("scale", scale, x.device)
 
-    if not x.numel():
+    if not runtime.computes(x):
         return q, x.new_ones(1, dtype=torch.float32) if given is None else given.clone()
 
     x, target = views.elements(x), runtime.target_of(x.device)
@@ -52,10 +52,10 @@ def fp8_quant_per_tensor(
 
     if given is None:
         programs = min(-(-x.numel() // (tiles.block * tiles.chunk)), _MOST_MAXIMA)
-        given = x.new_empty(programs, dtype=torch.float32)
+        given = runtime.empty(x, (programs,), dtype=torch.float32)
         runtime.kernel(tensor_kernel.premake_amax, target, **sizes)(maxima=given, x=x)
 
-    result = given.new_empty(1)
+    result = runtime.empty(given, (1,))
     runtime.kernel(
         tensor_kernel.premake,
         target,
@@ -148,7 +148,7 @@ def fp8_quant_per_block(
     q = _codes_like(x, fmt)
     scale = scales.allocate(x, grid, pow2_scale, scale_layout, scale_dtype)
 
-    if not x.numel():
+    if not runtime.computes(x):
         return q, scale
 
     x, target = x[(None,) * (3 - x.ndim)], runtime.target_of(x.device)
@@ -178,7 +178,7 @@ def fp8_quant_per_block(
 def _codes_like(x: torch.Tensor, fmt: str) -> torch.Tensor:
     checks.choice("fmt", fmt, checks.FP8_DTYPES)
 
-    return x.new_empty(x.shape, dtype=checks.FP8_DTYPES[fmt])
+    return runtime.empty(x, x.shape, dtype=checks.FP8_DTYPES[fmt])
 
 
 def _per_group(
@@ -211,7 +211,7 @@ def _by_groups(
     bound: torch.Tensor | None = None,
     eps: float = 0.0,
 ) -> None:
-    if not x.numel():
+    if not runtime.computes(x):
         return
 
     # An absent tensor has a stand-in, which the kernel leaves alone.

@@ -39,10 +39,10 @@ def int4_quant(
         checks.tensor("scale", scale, (torch.float32,), grid, x.device)
 
     # Torch's allocators align to 64 bytes or more.
-    packed = x.new_empty((*rows, pitch), dtype=torch.uint8)
+    packed = runtime.empty(x, (*rows, pitch), dtype=torch.uint8)
     result = scales.allocate(x, grid) if scale is None else scale
 
-    if x.numel():
+    if runtime.computes(x):
         whole = width == 2 * pitch and width % group == 0
         x, codes, factors = views.groups(grid[-1] if whole else 0, x, packed, result)
         runtime.kernel(
@@ -87,9 +87,9 @@ def int4_dequant(
         checks.fail("packed", expected, size)
 
     checks.tensor("scale", scale, (torch.float32,), (*rows, -(-cols // group)), packed.device)
-    y = packed.new_empty((*rows, cols), dtype=out_dtype)
+    y = runtime.empty(packed, (*rows, cols), dtype=out_dtype)
 
-    if y.numel():
+    if runtime.computes(y):
         packed, scale = views.rows(packed), views.rows(scale)
         runtime.kernel(
             premake_dequant,

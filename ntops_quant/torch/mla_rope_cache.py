@@ -49,15 +49,16 @@ def mla_rope_cache(
     checks.tensor("k_pe", k_pe, checks.FLOATS)
     k = k_pe[:, 0] if k_pe.ndim == 3 and k_pe.shape[1] == 1 else k_pe
     _check_tokens(positions, q_pe, k, kv_c, cos_sin_cache, slot_mapping)
-    cache_latent, cache_scales, cache_k = _fields(kv_cache, layout, k, kv_c.shape[1])
+    _check_cache(kv_cache, layout, k, kv_c.shape[1])
     scale = _checked_scale(kv_cache_scale, k.device) if layout in ("e4m3", "e5m2") else None
 
-    if not len(k):
+    if not runtime.computes(k):
         return
 
     # An absent tensor has a stand-in, which the kernel leaves alone.
     has_q = q_pe is not None and q_pe.shape[1] > 0
     q = q_pe if q_pe is not None and has_q else k[:, None]
+    cache_latent, cache_scales, cache_k = _fields(kv_cache, layout, kv_c.shape[1])
     target = runtime.target_of(k.device)
     runtime.kernel(
         premake,
@@ -114,14 +115,11 @@ def _check_tokens(
     if kv_c.shape[1] == 0:
         checks.fail("kv_c", "have a positive width", 0)
 
-    if len(slots) > tokens:
+    if slots.shape[0] > tokens:
         checks.fail("slot_mapping", f"have at most {tokens} slots, one for each token", len(slots))
 
 
-def _fields(
-    cache: torch.Tensor, layout: str, k: torch.Tensor, latent: int
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Check the cache, and return views of each entry's latent, scales and key."""
+def _check_cache(cache: torch.Tensor, layout: str, k: torch.Tensor, latent: int) -> None:
     rotary = k.shape[1]
 
     if layout == "ds_mla" and (latent, rotary) != (512, 64):
@@ -137,13 +135,17 @@ def _fields(
     if cache.shape[1] == 0:
         checks.fail("kv_cache", "have a positive block size", 0)
 
+    if layout == "ds_mla":
+        checks.word_aligned("kv_cache", cache)
+
+
+def _fields(cache: torch.Tensor, layout: str, latent: int) -> tuple[torch.Tensor, ...]:
+    """Return views of the entries' latent values, scales and keys."""
     if layout != "auto":
         cache = cache.view(torch.uint8)
 
     if layout != "ds_mla":
         return cache[..., :latent], cache, cache[..., latent:]
-
-    checks.word_aligned("kv_cache", cache)
 
     return (
         cache[..., :512],

@@ -20,7 +20,7 @@ def mxfp4_quant(x: torch.Tensor, *, scale_mode: str = "floor") -> tuple[torch.Te
     checks.rows("x", x, checks.FLOATS, multiple=32)
     checks.choice("scale_mode", scale_mode, ("floor", "ceil", "even"))
     *rows, width = x.shape
-    packed, scales = (x.new_empty((*rows, width // per), dtype=torch.uint8) for per in (2, 32))
+    packed, scales = (runtime.empty(x, (*rows, width // per), dtype=torch.uint8) for per in (2, 32))
     _launch(x, packed, scales, scale_mode)
 
     return packed, scales
@@ -39,7 +39,7 @@ def mxfp4_dequant(
     *rows, pairs = packed.shape
     checks.tensor("scales", scales, checks.E8M0, (*rows, pairs // 16), packed.device)
     checks.choice("out_dtype", out_dtype, checks.FLOATS)
-    y = packed.new_empty((*rows, pairs * 2), dtype=out_dtype)
+    y = runtime.empty(packed, (*rows, pairs * 2), dtype=out_dtype)
     _launch(y, packed, scales.view(torch.uint8), None)
 
     return y
@@ -48,7 +48,7 @@ def mxfp4_dequant(
 def _launch(
     values: torch.Tensor, packed: torch.Tensor, scales: torch.Tensor, mode: str | None
 ) -> None:
-    if not values.numel():
+    if not runtime.computes(values):
         return
 
     values, packed, scales = views.groups(scales.shape[-1], values, packed, scales)

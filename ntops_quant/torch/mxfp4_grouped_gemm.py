@@ -2,6 +2,7 @@
 
 import torch
 
+from ntops_quant import runtime
 from ntops_quant.torch import checks
 from ntops_quant.torch.mxfp4_launch import multiply
 from ntops_quant.torch.mxfp4_weight import Mxfp4Weight, check_weight
@@ -13,6 +14,8 @@ def mxfp4_grouped_gemm(
     offs: torch.Tensor | None = None,
     *,
     bias: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> torch.Tensor:
     """Multiply each expert's rows of `x` by its transposed weights, and add its bias.
 
@@ -25,6 +28,8 @@ def mxfp4_grouped_gemm(
         offs: `[E]` in int32 or int64, the row at which each expert ends. Equal neighbours mean an
             empty expert.
         bias: `[E, N]` in any float dtype.
+        out: Where to write the result, which must overlap no other argument.
+        batch_invariant: A row's bits never depend on the other rows, so this changes nothing.
 
     Returns:
         `[M, N]` or `[E, M, N]`. Rows from `offs[-1]` on are left uninitialised.
@@ -41,7 +46,6 @@ def mxfp4_grouped_gemm(
     if bias is not None:
         checks.tensor("bias", bias, checks.PARAMETERS, (experts, n), device)
 
-    if not x.numel():
-        return x.new_empty((*x.shape[:-1], n))
+    y = checks.result(out, x, (*x.shape[:-1], n), x.dtype)
 
-    return multiply(x, weight, bias, offs)
+    return multiply(x, weight, bias, offs, y=y) if runtime.computes(y) else y

@@ -39,6 +39,9 @@ def multiply(
     ends: torch.Tensor | None,
     routes: Routes | None = None,
     activation: Activation = Activation(),  # noqa: B008
+    *,
+    y: torch.Tensor | None = None,
+    invariant: bool = False,
 ) -> torch.Tensor:
     """With `routes`, it is the gate/up projection if it has an `activation`, else the down one."""
     (experts, n, k), target = weight.shape, runtime.target_of(x.device)
@@ -55,10 +58,12 @@ def multiply(
     if locating == "ids":
         tiles = tiles._replace(heights=(tuning.FEW_ROUTES,))
 
-    y = x.new_empty(
-        (*x.shape[:-2], m * tiles.splits, n // 2 if role == "gate_up" else n),
-        dtype=x.dtype if tiles.splits == 1 else torch.float32,
-    )
+    if invariant:
+        tiles = tiles._replace(splits=1)
+
+    if y is None:
+        shape = m * tiles.splits, n // 2 if role == "gate_up" else n
+        y = runtime.empty(x, shape, x.dtype if tiles.splits == 1 else torch.float32)
 
     def in_parts(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.unflatten(-1, (2 if activation.name == "silu" else 1, -1))

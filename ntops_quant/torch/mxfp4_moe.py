@@ -22,6 +22,8 @@ def mxfp4_moe(
     limit: float = 7.0,
     expert_map: torch.Tensor | None = None,
     activation: str = "swigluoai",
+    out: torch.Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> torch.Tensor:
     """Run each token through its chosen experts, and return the weighted sum as `[..., H]`.
 
@@ -39,6 +41,8 @@ def mxfp4_moe(
         activation: gpt-oss's "swigluoai" takes gate and up rows in turn, and gives
             `g * sigmoid(alpha * g) * (u + 1)`, with `g` at most `limit` and `u` within `±limit`.
             "silu" takes the gate rows and then the up rows, and gives `silu(g) * u`.
+        out: Where to write the result, which must overlap no other argument.
+        batch_invariant: Make a token's bits independent of the others, at some cost for few tokens.
     """
     _check_weights(gate_up, down, gate_up_bias, down_bias)
     (experts, hidden, _), device = down.shape, down.device
@@ -55,9 +59,9 @@ def mxfp4_moe(
         checks.tensor("expert_map", expert_map, checks.INDICES, ("global experts",), device)
         checks.rows("expert_map", expert_map, checks.INDICES)
 
-    y, top = x.new_empty(x.shape), topk_ids.shape[-1]
+    y, top = checks.result(out, x, x.shape, x.dtype), topk_ids.shape[-1]
 
-    if not y.numel():
+    if not runtime.computes(y):
         return y
 
     routes = Routes(topk_ids.reshape(-1, top), topk_weights.reshape(-1, top), expert_map)
@@ -69,7 +73,7 @@ def mxfp4_moe(
 
     act = Activation(activation, float(alpha), float(limit))
     inside = multiply(x.reshape(-1, hidden), gate_up, gate_up_bias, ends, routes, act)
-    outside = multiply(inside, down, down_bias, ends, routes)
+    outside = multiply(inside, down, down_bias, ends, routes, invariant=batch_invariant)
     _sum(y.view(-1, hidden), outside.view(len(routes.ids), -1, hidden), routes, experts)
 
     return y
@@ -102,7 +106,9 @@ def _check_weights(
 def _sorted(routes: Routes, experts: int) -> tuple[torch.Tensor, Routes]:
     """Return each expert's end row, and `routes` with the order of the rows."""
     ids, target = routes.ids, runtime.target_of(routes.ids.device)
-    ends, order = (ids.new_empty((size,), dtype=torch.int32) for size in (experts, ids.numel()))
+    ends, order = (
+        runtime.empty(ids, (size,), dtype=torch.int32) for size in (experts, ids.numel())
+    )
     sizes = {"experts": experts, "top": ids.shape[1], "map_size": routes.map_size}
     tiles = tuning.sort_routes(ids.numel(), experts, target)
     runtime.kernel(sort_routes.premake, target, **sizes, **tiles._asdict())(

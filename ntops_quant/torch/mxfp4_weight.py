@@ -63,6 +63,16 @@ class Mxfp4Weight(torch.nn.Module):
 
         return dataclasses.replace(self, words=words, scales=scales, tops=tops)
 
+    def as_tensors(self) -> tuple[list[torch.Tensor], list[int]]:
+        """Return what a registered op takes in place of these weights."""
+        return [self.words, self.scales, self.tops], [self.spread, *self.shape]
+
+    @classmethod
+    def from_tensors(cls, tensors: list[torch.Tensor], numbers: list[int]) -> "Mxfp4Weight":
+        (words, scales, tops), (spread, experts, n, k) = tensors, numbers
+
+        return cls(words, scales, tops, spread, (experts, n, k // 2), torch.uint8)
+
     def __repr__(self) -> str:
         return f"Mxfp4Weight(shape={self.shape}, device='{self.device}')"
 

@@ -43,7 +43,7 @@ def rms_norm_gated(
         `residual_out` is `x + residual` in the residual's dtype.
     """
     norm = _Norm(x, weight, z, bias, residual, eps, group_size, norm_before_gate, activation)
-    y = x.new_empty(x.shape)
+    y = runtime.empty(x, x.shape)
     residual_out = norm.launch(y)
 
     return y if residual is None else (y, residual_out)
@@ -89,12 +89,12 @@ def rms_norm_gated_fp8(
     unit = chunk if quant == width <= chunk else quant
 
     if chunk % unit == 0 and (norm.group == width or norm.group % quant == 0):
-        q = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+        q = runtime.empty(x, x.shape, dtype=torch.float8_e4m3fn)
         residual_out = norm.launch(
             q.view(torch.uint8), scales.stored(scale), unit, bool(pow2_scale)
         )
     else:
-        y = x.new_empty(x.shape)
+        y = runtime.empty(x, x.shape)
         residual_out = norm.launch(y)
         q, scale = fp8_quant_per_group(y, group_size=quant, **layout)
 
@@ -144,9 +144,9 @@ class _Norm:
     ) -> torch.Tensor | None:
         """Fill `y`, with `quant` also `scale`, and return the new residual."""
         x, z, residual, target = self.x, self.z, self.residual, runtime.target_of(self.x.device)
-        residual_out = None if residual is None else residual.new_empty(x.shape)
+        residual_out = None if residual is None else runtime.empty(residual, x.shape)
 
-        if not x.numel():
+        if not runtime.computes(x):
             return residual_out
 
         # An absent tensor has a stand-in, which the kernel leaves alone.

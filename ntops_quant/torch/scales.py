@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ntops_quant import runtime
 from ntops_quant.torch import checks
 
 DTYPES = (torch.float32, *checks.E8M0)
@@ -26,12 +27,14 @@ def allocate(
         checks.fail("scale_dtype", "be torch.float32 unless `pow2_scale` is set", scale_dtype)
 
     if scale_layout == "row":
-        return like.new_empty(shape, dtype=scale_dtype)
+        return runtime.empty(like, shape, dtype=scale_dtype)
 
     rows = math.prod(shape[:-1])
     pitch = rows + (-rows % (16 // scale_dtype.itemsize) if scale_layout == "tma" else 0)
 
-    return like.new_empty((shape[-1], pitch), dtype=scale_dtype).T[:rows].view(*shape)
+    strides = [math.prod(shape[axis + 1 : -1]) for axis in range(len(shape) - 1)]
+
+    return runtime.empty(like, (shape[-1], pitch), scale_dtype).as_strided(shape, (*strides, pitch))
 
 
 def stored(scale: torch.Tensor) -> torch.Tensor:
