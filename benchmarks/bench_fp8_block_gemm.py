@@ -21,10 +21,11 @@ class Gemm(Case):
     m: int
     n: int
     k: int
+    invariant: bool = False
 
     @property
     def name(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}"
+        return f"{self.m}x{self.n}x{self.k}" + ", batch-invariant" * self.invariant
 
     @property
     def flops(self) -> int:
@@ -52,7 +53,7 @@ class Gemm(Case):
         return (reference.fp8_block_gemm(**inputs, out_dtype=torch.float32),)
 
     def ours(self, inputs: Inputs) -> Run:
-        return Run(lambda: ntops_quant.fp8_block_gemm(**inputs))
+        return Run(lambda: ntops_quant.fp8_block_gemm(**inputs, batch_invariant=self.invariant))
 
     def rivals(self) -> dict[str, Rival]:
         return {
@@ -114,5 +115,7 @@ CASES = (
     Gemm(32, 24576, 1536, headline=False),
     # Qwen3-32B's down projection on one of four GPUs.
     *(Gemm(m, 5120, 6400, headline=False) for m in (8, 3000)),
+    Gemm(16, 4096, 7168, invariant=True, headline=False),
+    Gemm(64, 2112, 7168, invariant=True, headline=False),
 )
 SMALL = (Gemm(3, 80, 256), Gemm(130, 192, 256))

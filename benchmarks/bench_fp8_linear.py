@@ -28,7 +28,7 @@ class Linear(gemm.Gemm):
         return (reference.fp8_linear(**inputs | {"x": inputs["x"].float()}),)
 
     def ours(self, inputs: Inputs) -> Run:
-        return Run(lambda: ntops_quant.fp8_linear(**inputs))
+        return Run(lambda: ntops_quant.fp8_linear(**inputs, batch_invariant=self.invariant))
 
     def rivals(self) -> dict[str, Rival]:
         return {
@@ -71,5 +71,7 @@ CASES = (
         for n, k in PROJECTIONS
         for m in (1, 16, 64, 256, 1024, 4096, 16384)
     ),
+    Linear(1, 7168, 16384, invariant=True, headline=False),
+    Linear(16, 576, 7168, invariant=True, headline=False),
 )
 SMALL = (Linear(3, 80, 256), Linear(70, 192, 256))

@@ -24,10 +24,13 @@ class Moe(Case):
     inner: int = 2880
     top: int = 4
     skewed: bool = False  # Expert `e` is drawn in proportion to `1 / (e + 1)`, and not evenly.
+    invariant: bool = False
 
     @property
     def name(self) -> str:
-        return f"{self.tokens}{' skewed' * self.skewed}, {self.experts}x{self.hidden}x{self.inner}"
+        kind = " skewed" * self.skewed + " batch-invariant" * self.invariant
+
+        return f"{self.tokens}{kind}, {self.experts}x{self.hidden}x{self.inner}"
 
     @property
     def flops(self) -> int:
@@ -64,8 +67,9 @@ class Moe(Case):
         layer, x, ids, weights = inputs.values()
         biases = {"gate_up_bias": layer.gate_up.bias, "down_bias": layer.down.bias}
         packed = layer.gate_up.ours, layer.down.ours
+        options = biases | {"batch_invariant": self.invariant}
 
-        return Run(lambda: ntops_quant.mxfp4_moe(x, ids, weights, *packed, **biases))
+        return Run(lambda: ntops_quant.mxfp4_moe(x, ids, weights, *packed, **options))
 
     def rivals(self) -> dict[str, Rival]:
         return {
@@ -125,6 +129,7 @@ CASES = (
     *(Moe(tokens) for tokens in (1, 16, 128, 1024, 8192)),
     *(Moe(tokens, skewed=True) for tokens in (128, 2048)),
     *(Moe(tokens, headline=False) for tokens in (2, 4, 8, 64, 256, 384, 512, 2048, 4096, 16384)),
+    Moe(1, invariant=True, headline=False),
     *(Moe(tokens, 128) for tokens in (1, 16, 128, 1024, 8192)),
     # gpt-oss-120b on one of four GPUs.
     *(Moe(tokens, 128, inner=736, headline=False) for tokens in (1, 16, 128, 1024, 8192)),

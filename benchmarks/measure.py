@@ -51,6 +51,8 @@ def measure(case: Case) -> dict[str, Any]:
     eager: dict[str, float] = {}
     errors, missing = {"ours": error}, {}
     time_eagerly_and_capture("ours", case.ours)
+    small = torch.zeros(16, device=device)
+    add_us = timing.eager_us(lambda: small.add_(1))
 
     for name, rival in case.rivals().items():
         try:
@@ -78,7 +80,8 @@ def measure(case: Case) -> dict[str, Any]:
         "calls": {name: rival.calls for name, rival in case.rivals().items()},
         "spread_us": {name: [round(t.low, 3), round(t.high, 3)] for name, t in times.items()},
         "eager_us": {name: round(us, 1) for name, us in eager.items()},
-        "error": {name: float(f"{value:.3g}") for name, value in errors.items()},
+        "eager_add_us": round(add_us, 2),
+        "error": {name: float(f"{value:.4g}") for name, value in errors.items()},
         "bytes": traffic // len(sets),
         "flops": case.flops,
         "arithmetic": case.arithmetic,

@@ -1,5 +1,7 @@
 """Draws results."""
 
+import itertools
+import re
 from pathlib import Path
 
 from matplotlib.axes import Axes
@@ -57,11 +59,24 @@ def _operator(run: Results, op: str, where: str) -> Figure:
         title: rows for title, name in sections.items() if (rows := data.rows_of(run, op, name))
     }
     rivals = data.rivals_of(row for rows in panels.values() for row in rows)
-    figure = Figure(figsize=(10, 0.6 + 3.6 * len(panels)), layout="constrained")
+    curves = _curves(run, op) if rivals else {}
+    drawn = [row for rows in curves.values() for row in rows.values()]
+    panels = {
+        title: rest
+        for title, rows in panels.items()
+        if (rest := [row for row in rows if sections[title] == "rows" or row not in drawn])
+    }
+    heights = [3.6 * len(panels), 2.9 * -(-len(curves) // 4)][: 1 + bool(curves)]
+    figure = Figure(figsize=(10, 0.6 + sum(heights)), layout="constrained")
     figure.suptitle(f"{op} on {where}", fontsize=12)
+    parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+
+    for place, (shape, by_count) in enumerate(curves.items(), 1):
+        axes = parts[1].add_subplot(-(-len(curves) // 4), min(len(curves), 4), place)
+        _curve(axes, shape, by_count, rivals, labelled=place % 4 == 1)
 
     for axes, (title, rows) in zip(
-        figure.subplots(len(panels), squeeze=False).flat, panels.items(), strict=True
+        parts[0].subplots(len(panels), squeeze=False).flat, panels.items(), strict=True
     ):
         if rivals:
             _speed_ups(axes, rows, rivals)
@@ -80,6 +95,39 @@ def _operator(run: Results, op: str, where: str) -> Figure:
                 label.set(rotation=25, ha="right", rotation_mode="anchor")
 
     return figure
+
+
+def _curves(run: Results, op: str) -> dict[str, dict[int, Row]]:
+    """Return, for each shape that is timed at many row counts, its cases by that count."""
+    shapes: dict[str, dict[int, Row]] = {}
+
+    for row in data.rows_of(run, op) + data.rows_of(run, op, "sweep"):
+        if name := re.fullmatch(r"(\d+)(?:x|, )(\d+(?:x\d+)+)", row["case"]):
+            shapes.setdefault(name[2], {})[int(name[1])] = row
+
+    return {shape: dict(sorted(rows.items())) for shape, rows in shapes.items() if len(rows) >= 5}
+
+
+def _curve(axes: Axes, shape: str, rows: dict[int, Row], rivals: list[str], labelled: bool) -> None:
+    for rival, colour in zip(rivals, itertools.cycle(_COLOURS)):
+        ratios = {
+            count: ratio for count, row in rows.items() if (ratio := data.speed_up(row, rival))
+        }
+        axes.plot(
+            list(ratios), list(ratios.values()), "o-", color=colour, markersize=3, label=rival
+        )
+
+    axes.axhline(1, color="black", linestyle="--", linewidth=1)
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(ticks := [1, 16, 256, 4096], map(str, ticks))
+    axes.set_ylim(bottom=0)
+    axes.set_title(shape, loc="left", fontsize=10)
+    axes.set_xlabel(re.split("[ ,]", next(iter(rows.values()))["axes"])[0])
+    axes.spines[["top", "right"]].set_visible(False)
+
+    if labelled:
+        axes.set_ylabel("Speed-up: rival's time / ours")
+        axes.legend(fontsize=7, frameon=False, loc="lower left")
 
 
 def _speed_ups(axes: Axes, rows: list[Row], rivals: list[str]) -> None:

@@ -18,6 +18,8 @@ def document(runs: Sequence[Results], note: str) -> str:
     for run in runs:
         parts += [f"## {run['gpu']}", _conditions(run)]
 
+        parts += _eager_calls(run)
+
         for op in data.operators(run):
             parts += _operator(run, op)
 
@@ -60,6 +62,22 @@ def _conditions(run: Results) -> str:
     )
 
     return f"Software: {versions}. Ceilings: {ceilings}."
+
+
+def _eager_calls(run: Results) -> list[str]:
+    """Take each operator's shortest case, where the host's time shows."""
+    lines = []
+
+    for op in data.operators(run):
+        if rows := [row for row in data.rows_of(run, op) if "eager_add_us" in row]:
+            row = min(rows, key=lambda row: row["us"])
+            ours, add = row["eager_us"]["ours"], row["eager_add_us"]
+            times = f"{row['us']:.1f}", f"{ours:.1f}", f"{add:.1f}", f"{ours / add:.1f}x"
+            lines.append([f"`{op}`", row["case"], *times])
+
+    header = ["operator", "shortest case", "in a graph", "eager", "`add_(1)`", "eager over `add_`"]
+
+    return ["### Eager calls", _table(header, lines)] if lines else []
 
 
 def _operator(run: Results, op: str) -> list[str]:
@@ -109,7 +127,7 @@ def _cases(rows: list[Row]) -> str:
             f"{row['ceiling_share']:.0%}",
             *(_rival(row, name) for name in rivals),
             " / ".join(f"{row['eager_us'][s]:.0f}" if s in row["eager_us"] else "-" for s in sides),
-            " / ".join(f"{row['error'][s]:.2g}" if s in row["error"] else "-" for s in sides),
+            " / ".join(f"{row['error'][s]:.3g}" if s in row["error"] else "-" for s in sides),
         ]
         for row in rows
     ]

@@ -59,8 +59,17 @@ def device_us(graphs: Mapping[str, Graph]) -> dict[str, Time]:
     }
 
 
-def eager_us(call: Call, repeats: int = 50) -> float:
-    """Time back-to-back calls from Python: the host's or the device's time, whichever is more."""
+def eager_us(call: Call) -> float:
+    """Time back-to-back calls from Python: the host's or the device's time, whichever is more.
+
+    Short calls are timed in several runs, and the fastest counts, since a host is noisy.
+    """
+    us = _back_to_back_us(call, 10)
+
+    return us if us > 200 else min(_back_to_back_us(call, 100) for _ in range(3))
+
+
+def _back_to_back_us(call: Call, repeats: int) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
 

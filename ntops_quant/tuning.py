@@ -34,6 +34,9 @@ class SumTiles(NamedTuple):
     warps: int
 
 
+SPLIT_SUM = SumTiles(512, warps=4)
+
+
 class Fp8PointerTiles(NamedTuple):
     block_m: int
     block_n: int
@@ -105,12 +108,13 @@ def mxfp4_grouped_gemm(
 
 def sort_routes(routes: int, experts: int, target: Target) -> SortTiles:
     """Every program reads all the ids, so there is at most one for each SM."""
-    group = _ceil_pow2(_cdiv(experts, target.processors))
+    least = 1 if target.native else 2  # Triton 3.6 cannot sum a single row on AMD's GPUs.
+    group = max(_ceil_pow2(_cdiv(experts, target.processors)), least)
 
     return SortTiles(group, 512, warps=4) if routes <= 1024 else SortTiles(group, 4096, warps=16)
 
 
-def row_sum(elements: int) -> SumTiles:
+def sum_routes(elements: int) -> SumTiles:
     return SumTiles(512 if elements < 1 << 20 else 1024, warps=4)
 
 

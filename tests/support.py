@@ -12,7 +12,7 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 _RTOL = {BF16: 2**-7, F16: 2**-10, F32: 1e-5}
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def randn(*shape, dtype=BF16):

@@ -285,6 +285,30 @@ def test_a_slot_outside_the_cache_is_skipped(stray):
     assert (cache != 7).any(2).flatten().nonzero().flatten().tolist() == [5, 16]
 
 
+def test_tokens_beyond_the_slots_are_not_stored():
+    call = make("mla_rope_cache", 8)
+    call.fixed["kv_cache"].fill_(7)
+    cache = call.run(slot_mapping=torch.arange(8, device=DEVICE)[:5])[2]
+
+    assert (cache != 7).any(2).flatten().nonzero().flatten().tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.gpu
+def test_a_cache_beyond_32_bit_offsets():
+    cache, small = (torch.zeros(n, 64, 576, dtype=torch.uint8, device=DEVICE) for n in (58300, 1))
+    k_pe, inputs = randn(2, 64), (randn(2, 512), randn(9, 64))
+    options = {"kv_cache_dtype": "fp8", "kv_cache_scale": scales(1)}
+
+    for target, last in ((cache, 3731199), (small, 1)):
+        slots = tensor([0, last], torch.int32)
+        nq.mla_rope_cache(tensor([3, 4]), None, k_pe.clone(), *inputs, slots, target, **options)
+
+    entries = cache.view(-1, 576)
+
+    assert torch.equal(entries[[0, -1]], small[0, :2]) and small[0, :2].any(1).all()
+    assert not entries[1:-1].amax()
+
+
 @pytest.mark.parametrize(
     ("name", "argument"),
     [
@@ -297,7 +321,7 @@ def test_a_slot_outside_the_cache_is_skipped(stray):
 )
 @pytest.mark.parametrize("rows", [3, 9])
 def test_wild_indices_stay_within_the_tensors(name, argument, rows):
-    """The views lie among NaN, which a stray read would bring in and a stray write would replace."""
+    """The views lie among NaN, which a stray read brings in and a stray write replaces."""
     call = make(name, rows)
     call = call._replace(
         fixed=call.fixed | {argument: tensor([0, 1])} if "map" in argument[-3:] else call.fixed

@@ -1,4 +1,4 @@
-"""Each GPU's own path compiles for it and fits its shared memory. CI repeats this on a newer Triton."""
+"""Each GPU's path compiles and fits its shared memory. CI repeats this on the newest Triton."""
 
 import pytest
 

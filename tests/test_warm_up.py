@@ -30,7 +30,9 @@ compiled = []
 triton.knobs.compilation.listener = lambda **event: compiled.append(not event["cache_hit"])
 
 def norm(width, device="cuda"):
-    return nq.rms_norm_gated(torch.full((2, width), 3.0, device=device), torch.ones(width, device=device), eps=0)
+    ones = torch.ones(2, width, device=device)
+
+    return nq.rms_norm_gated(3 * ones, ones[0], eps=0)
 
 if torch.cuda.is_available():
     for y in concurrent.futures.ThreadPoolExecutor(8).map(norm, [64, 128] * 4):
@@ -98,10 +100,10 @@ def small(name):
 
 # With each layer, the most kernels that it may take; `docs/serving.md` states these.
 LAYERS = {
-    "gpt-oss-120b": (lambda: moe(128, 2880), 22),
+    "gpt-oss-120b": (lambda: moe(128, 2880), 19),
     "grouped": (grouped, 6),
-    "kv_a": (lambda: linear(576, 7168), 30),
-    "o": (lambda: linear(7168, 16384), 30),
+    "kv_a": (lambda: linear(576, 7168), 31),
+    "o": (lambda: linear(7168, 16384), 15),
     **{
         name: (lambda name=name: small(name), most)
         for name, most in {
@@ -134,7 +136,6 @@ def test_no_token_count_compiles_after_the_warm_up(layer):
             call(draw.randint(1, draw.choice([3000, 10_000, 100_000])))
 
     launch.kernel.cache_clear()
-    print("VARIANTS", layer, warm)
 
     assert 0 < warm == len(compiled) <= most
 

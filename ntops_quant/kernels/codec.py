@@ -9,8 +9,8 @@ import triton.language as tl
 from ntops_quant.kernels import scaling
 
 
-@triton.constexpr_function
-def largest(fmt: str) -> float:
+@triton.jit
+def largest(fmt: tl.constexpr) -> tl.tensor:
     return 448.0 if fmt == "e4m3" else 57344.0
 
 
@@ -97,7 +97,12 @@ def decode_fp8(code: tl.tensor, fmt: tl.constexpr, native: tl.constexpr) -> tl.t
 @triton.jit
 def fp8_operand(codes: tl.tensor, fmt: tl.constexpr) -> tl.tensor:
     """Ready a tile for `dot`: FP8 stays as it is, and its bytes become fp16."""
-    return decode_fp8(codes, fmt, False) if codes.dtype == tl.uint8 else codes
+    if codes.dtype == tl.uint8:
+        # Triton 3.1 would decode in the tensor core's layout, and crash. A reshape stops it.
+        flat = tl.reshape(decode_fp8(codes, fmt, False), (codes.shape[0] * codes.shape[1],))
+        codes = tl.reshape(flat, codes.shape)
+
+    return codes
 
 
 @triton.jit

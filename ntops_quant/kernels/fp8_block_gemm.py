@@ -59,15 +59,16 @@ def application(
         inputs, weights = a[i], b[i]
 
         if cast == "":
-            a_scales = scale_a.source[a_rows, column // ak]
+            a_scales = scale_a.source[a_rows, column // ntl.cast(ak, ntl.uint32)]
         else:
             native: ntl.constexpr = weights.dtype != ntl.uint8
             a_scales = codec.fp8_scale(scaling.amax(inputs), 1e-10, fmt_a, cast == "pow2")
             inputs = codec.quantize_fp8(inputs, a_scales[:, None], True, fmt_a, native)
             inputs = ntl.cast(inputs, ntl.float8e4nv, bitcast=True) if native else inputs
 
+        b_scales = scale_b.source[b_rows, column // ntl.cast(bk, ntl.uint32)]
         product = ntl.dot(codec.fp8_operand(weights, fmt_b), codec.fp8_operand(inputs, fmt_a).T)
-        total += product * scaling.product(scale_b.source[b_rows, column // bk], a_scales[None, :])
+        total += product * scaling.product(b_scales, a_scales[None, :])
 
     total = ntl.trans(total)
 

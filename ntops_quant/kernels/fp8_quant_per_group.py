@@ -32,7 +32,7 @@ def application(q, x, up, scales, bound, eps, rule, gated, fmt, native, ptx):
         factors = codec.fp8_scale(largest, eps, fmt, rule == "pow2 group")
     else:
         factors = ntl.maximum(
-            ntl.div_rn(largest, codec.largest(fmt)), 1 / (codec.largest(fmt) * 512)
+            ntl.div_rn(largest, codec.largest(fmt)), ntl.div_rn(1 / 512, codec.largest(fmt))
         )
 
     for i in range(x.shape[0]):

@@ -57,8 +57,6 @@ def application(
     alpha, limit, across, splits, block_n, block_k, heights, mains, span, top, locating, mapped,
     role, act, relative, has_bias, ptx, overlap,
 ):  # fmt: skip
-    height: ntl.constexpr = heights
-    main: ntl.constexpr = mains
     width: ntl.constexpr = block_n // 2 if role == "gate_up" else block_n
     tile = ntl.program_id(0) // (across * splits)
     split = ntl.program_id(0) // across % splits
@@ -66,14 +64,16 @@ def application(
     total_rows, batch = y.source.shape[1] // splits, 0
 
     if locating == "uniform":
-        expert, first, count = segments.locate_uniform(tile, total_rows, main[0], height[0])
+        expert, first, count = segments.locate_uniform(tile, total_rows, mains[0], heights[0])
         batch = expert
     elif locating == "ends":
         index = ntl.arange(0, span)
         starts, stops = ends.source[index - 1], ends.source[index]
-        expert, first, count = segments.locate(tile, starts, stops, total_rows, main[0], height[0])
+        expert, first, count = segments.locate(
+            tile, starts, stops, total_rows, mains[0], heights[0]
+        )
     else:
-        index = ntl.arange(0, height[0])
+        index = ntl.arange(0, heights[0])
         chosen = ids.source[index // top, index % top]
         chosen = expert_map.source[chosen] if mapped else chosen
         expert, first, count = segments.locate_route(tile, chosen, words.shape[0])
@@ -82,10 +82,10 @@ def application(
 
     # A tile takes the lowest height that holds its rows. A height that is no power of two has an
     # upper and a lower part, which share the decoded weights.
-    for i in ntl.static_range(len(main) - 1, -1, -1):
-        if (count <= height[i]) & (count > height[i + 1]):
-            upper_rows = segments.rows(first, count, 0, main[i])
-            lower_rows = segments.rows(first, count, main[i], max(height[i] - main[i], 16))
+    for i in ntl.static_range(len(mains) - 1, -1, -1):
+        if (count <= heights[i]) & (count > heights[i + 1]):
+            upper_rows = segments.rows(first, count, 0, mains[i])
+            lower_rows = segments.rows(first, count, mains[i], heights[i] - mains[i] or 16)
 
             if role == "gate_up":
                 if locating == "ends":
@@ -98,7 +98,7 @@ def application(
                 )
 
             # Low tiles hide the wait for these behind the loop; tall ones need the registers.
-            if main[i] < 128:
+            if mains[i] < 128:
                 top_bytes, shift = ntl.ravel(tops[expert]), ntl.ravel(bias[expert])
 
             upper = ntl.zeros((block_n, upper_rows.shape[0]), dtype=ntl.float32)
@@ -117,16 +117,16 @@ def application(
 
                 upper = register_dot.accumulate(upper, weights, inputs, ptx, overlap)
 
-                if height[i] > main[i]:
+                if heights[i] > mains[i]:
                     more = x.source[batch, lower_rows[:, None], depth[None, :]]
                     lower = register_dot.accumulate(lower, weights, more, ptx, overlap)
 
-            if main[i] >= 128:
+            if mains[i] >= 128:
                 top_bytes, shift = ntl.ravel(tops[expert]), ntl.ravel(bias[expert])
 
-            for part in ntl.static_range(2 if height[i] > main[i] else 1):
+            for part in ntl.static_range(2 if heights[i] > mains[i] else 1):
                 total = lower if part else upper
-                rows = segments.rows(first, count, part * main[i], total.shape[1])
+                rows = segments.rows(first, count, part * mains[i], total.shape[1])
 
                 if relative:
                     total *= (scaling.decode_e8m0(top_bytes) * 0.5)[:, None]

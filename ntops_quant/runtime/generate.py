@@ -68,6 +68,15 @@ class _Generator(generation.CodeGenerator):
 
         return node
 
+    def _generate_load(self, tensor: Tensor, indices: Sequence[ast.expr] = ()) -> ast.expr:
+        """Write a constant tuple out, since the base class would drop an index into it."""
+        if not (tensor.constexpr and isinstance(tensor.value, tuple)):
+            return super()._generate_load(tensor, indices)
+
+        text = repr(tensor.value) + "".join(f"[{ast.unparse(index)}]" for index in indices)
+
+        return ast.parse(text, mode="eval").body
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         """Find a tile's origin, `min(tile.offsets(axis))`, without a reduction across warps."""
         match node:

@@ -14,7 +14,7 @@ import triton
 
 from ntops_quant.runtime import interpreter, mode, offline, plan, storage
 from ntops_quant.runtime.generate import generate
-from ntops_quant.runtime.target import Target
+from ntops_quant.runtime.target import TRITON, Target
 
 # Generating, compiling and interpreting each patch shared state while they run.
 _LOCK = threading.Lock()
@@ -80,6 +80,8 @@ class _Dispatcher:
         device, runs = tensors[0].device, mode.current.get() is mode.Mode.RUN
         _check_indices(grid[0] * self._height, tensors)
 
+        options["enable_fp_fusion"] = True  # Triton's default is to change.
+
         if self._target.ptx:
             options["launch_pdl"] = True
 
@@ -116,10 +118,10 @@ def _note(compiled: Any, grid: int, arguments: Sequence[Any]) -> None:
     launcher, hooks = compiled.run, (compiled.packed_metadata, None, None, None)
 
     # In the release that the tiles are tuned for, also skip the launcher's search for scratch.
-    if triton.__version__.startswith("3.6.") and hasattr(launcher, "launch_pdl"):
+    if TRITON == (3, 6) and hasattr(launcher, "launch_pdl"):
         flags = launcher.launch_cooperative_grid, launcher.launch_pdl, None, None
         plan.note(
             plan.Launch(launcher.launch, grid, (compiled.function, *flags, *hooks, *arguments))
         )
-    else:
+    elif TRITON >= (3, 3):
         plan.note(plan.Launch(launcher, grid, (compiled.function, *hooks, *arguments)))

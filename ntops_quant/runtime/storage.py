@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -20,6 +21,9 @@ def import_ninetoothed() -> None:
     try:
         importlib.import_module("ninetoothed")
     except (OSError, RuntimeError):
+        for name in [name for name in sys.modules if name.startswith("ninetoothed.")]:
+            del sys.modules[name]
+
         with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, HOME=home):
             importlib.import_module("ninetoothed")
 

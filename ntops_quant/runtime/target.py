@@ -10,6 +10,8 @@ import triton
 
 from ntops_quant.runtime import storage
 
+TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
+
 
 class Target(NamedTuple):
     processors: int
@@ -38,12 +40,13 @@ def target_of(device: torch.device) -> Target:
 @functools.cache
 def _detect(device: torch.device) -> Target:
     # The interpreter takes Hopper's tiles, so that a CPU checks the code that a GPU runs.
-    if device.type == "cpu" or triton.knobs.runtime.interpret:
+    if device.type == "cpu" or os.environ.get("TRITON_INTERPRET") == "1":
         return HOPPER._replace(ptx=False, interpreted=True)
 
     with storage.checked_cache():
         limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
 
     hopper = torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
+    hopper &= TRITON >= (3, 6)
 
     return Target(limits["multiprocessor_count"], limits["max_shared_mem"], hopper, hopper)

@@ -92,7 +92,7 @@ def multiply(
         runtime.kernel(pointer_kernel.premake, target, step=step, cast=cast, **options)(**arguments)
 
     if split:
-        sizes = {"n": n, "splits": tiles.splits, **tuning.row_sum(y.numel())._asdict()}
+        sizes = {"n": n, "splits": tiles.splits, **tuning.SPLIT_SUM._asdict()}
         add = runtime.kernel(sum_splits.premake, target, has_bias=has_bias, **sizes)
         add(y=y, partials=partials, bias=bias)
 

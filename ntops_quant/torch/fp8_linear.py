@@ -4,7 +4,7 @@ import torch
 
 from ntops_quant import runtime, tuning
 from ntops_quant.torch import checks, fp8_launch
-from ntops_quant.torch.fp8_quant import fp8_quant_per_group
+from ntops_quant.torch.fp8_quant import cast_groups
 
 
 def fp8_linear(
@@ -55,10 +55,12 @@ def fp8_linear(
         a = fp8_launch.Operand(x.reshape(m, k), b.scale, (1, group))
         fp8_launch.multiply(y.view(m, n), a, b, bias, False, "pow2" if pow2_scale else "plain")
     else:
-        codes, scale = fp8_quant_per_group(
-            x, group_size=group, pow2_scale=pow2_scale, scale_layout="tma"
-        )
-        a = fp8_launch.Operand(codes.view(m, k), scale.view(m, -1), (1, group))
+        # Column-major scales load fastest. With one kind of pitch, one kernel serves every count.
+        codes = runtime.empty(x, (m, k), torch.float8_e4m3fn)
+        scale = runtime.empty(x, (-(-k // group), m + -m % 16), torch.float32).T[:m]
+        rule = "pow2 group" if pow2_scale else "group"
+        cast_groups(codes, scale, x.reshape(m, k), min(group, k), rule, eps=1e-10)
+        a = fp8_launch.Operand(codes, scale, (1, group))
         fp8_launch.multiply(y.view(m, n), a, b, bias, batch_invariant)
 
     return y

@@ -79,7 +79,9 @@ def fp8_quant_per_token(
     checks.rows("x", x, checks.FLOATS)
     q, scale = _codes_like(x, fmt), scales.allocate(x, (*x.shape[:-1], 1))
     bound = None if scale_ub is None else scales.single("scale_ub", scale_ub, x.device)
-    _by_groups(q, scale, x, x.shape[-1], "token" if bound is None else "bounded token", bound=bound)
+    cast_groups(
+        q, scale, x, x.shape[-1], "token" if bound is None else "bounded token", bound=bound
+    )
 
     return q, scale
 
@@ -195,12 +197,12 @@ def _per_group(
     shape = (*x.shape[:-1], -(-x.shape[-1] // group))
     q = _codes_like(x, fmt)
     scale = scales.allocate(x, shape, pow2, layout, dtype)
-    _by_groups(q, scale, x, group, "pow2 group" if pow2 else "group", up=up, eps=float(eps))
+    cast_groups(q, scale, x, group, "pow2 group" if pow2 else "group", up=up, eps=float(eps))
 
     return q, scale
 
 
-def _by_groups(
+def cast_groups(
     q: torch.Tensor,
     scale: torch.Tensor,
     x: torch.Tensor,
@@ -211,6 +213,7 @@ def _by_groups(
     bound: torch.Tensor | None = None,
     eps: float = 0.0,
 ) -> None:
+    """Fill `q` and `scale` from `x`, by a `rule` of the kernel. Nothing is checked."""
     if not runtime.computes(x):
         return
 

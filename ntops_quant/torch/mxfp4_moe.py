@@ -127,7 +127,7 @@ def _sum(y: torch.Tensor, results: torch.Tensor, routes: Routes, experts: int) -
         "splits": terms // top,
         "map_size": routes.map_size,
     }
-    tiles = tuning.row_sum(y.numel())
+    tiles = tuning.sum_routes(y.numel())
     runtime.kernel(sum_routes.premake, runtime.target_of(y.device), **sizes, **tiles._asdict())(
         y=y,
         routes=results,
