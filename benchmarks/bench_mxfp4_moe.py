@@ -67,7 +67,7 @@ class Moe(Case):
         layer, x, ids, weights = inputs.values()
         biases = {"gate_up_bias": layer.gate_up.bias, "down_bias": layer.down.bias}
         packed = layer.gate_up.ours, layer.down.ours
-        options = biases | {"batch_invariant": self.invariant}
+        options: Inputs = biases | {"batch_invariant": self.invariant}
 
         return Run(lambda: ntops_quant.mxfp4_moe(x, ids, weights, *packed, **options))
 

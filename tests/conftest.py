@@ -1,3 +1,4 @@
+import gc
 import zlib
 
 import hypothesis
@@ -17,6 +18,12 @@ hypothesis.settings.register_profile(
     "thorough", hypothesis.settings.get_profile("quick"), max_examples=200
 )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    # The interpreter makes many short-lived objects, and each collection would scan all of Torch's.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

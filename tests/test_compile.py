@@ -134,10 +134,10 @@ def test_mxfp4_other_variants(options):
 
 
 def fp8_kind(m, n):
-    """Leave out how many splits there are, which changes only constants."""
+    """Leave out the splits and stages, which change only constants."""
     tiles = tuning.fp8_block_gemm(m, n, 7168, 128, True, False, HOPPER)
 
-    return tiles._replace(splits=tiles.splits > 1, stages=0)
+    return tiles._replace(splits=0, stages=0)
 
 
 @pytest.mark.parametrize(

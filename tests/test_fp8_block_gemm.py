@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ntops_quant import fp8_block_gemm, reference
+from ntops_quant import fp8_block_gemm, reference, runtime, tuning
 from tests.support import (
     BF16,
     DEVICE,
@@ -58,10 +58,23 @@ def test_ragged_sizes(m, n, k):
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [(16, 64, 2176), (70, 40, 2320), (390, 1930, 128), (1100, 1930, 144)]
+    ("m", "n", "k", "processors", "expected"),
+    [
+        (16, 64, 2176, 132, {"splits": 4}),
+        (70, 40, 2320, 132, {"splits": 4, "block_n": 64}),
+        (100, 250, 400, 4, {"halves": 1, "block_n": 128}),
+        (1100, 200, 144, 2, {"halves": 2, "persistent": True}),
+    ],
 )
-def test_tile_rules(m, n, k):
+def test_tile_rules(m, n, k, processors, expected, monkeypatch):
+    """A GPU with few SMs takes the large tiles for sizes that the interpreter can afford."""
+    target = runtime.target_of(torch.empty(0, device=DEVICE).device)._replace(processors=processors)
+    monkeypatch.setattr(runtime, "target_of", lambda _: target)
     check(make(m, n, k, bias=randn(n, dtype=F32), out_dtype=F16))
+
+    if target.native:
+        tiles = tuning.fp8_block_gemm(m, n, k, 128, True, False, target)
+        assert expected.items() <= tiles._asdict().items()
 
 
 @ROWS

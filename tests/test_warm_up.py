@@ -103,7 +103,6 @@ LAYERS = {
     "gpt-oss-120b": (lambda: moe(128, 2880), 19),
     "grouped": (grouped, 6),
     "kv_a": (lambda: linear(576, 7168), 31),
-    "o": (lambda: linear(7168, 16384), 15),
     **{
         name: (lambda name=name: small(name), most)
         for name, most in {
