@@ -64,6 +64,7 @@ def eager_us(call: Call) -> float:
 
     Short calls are timed in several runs, and the fastest counts, since a host is noisy.
     """
+    call()
     us = _back_to_back_us(call, 10)
 
     return us if us > 200 else min(_back_to_back_us(call, 100) for _ in range(3))

@@ -1,9 +1,9 @@
 """Block-scaled FP8 GEMM through TMA loads, for many rows and K blocks that are multiples of 128.
 
 A tile is one or two `halves` of `block_m` x `block_n`, one above the other, for one of `splits`
-runs of K. A program owns every `programs`th tile. Triton waits for each `dot` before it scales the
-result, so the overlap comes from a second program on the same SM; multiplying the halves in turn
-leaves the registers for it.
+runs of K. A program owns one tile or, if `persistent`, every `programs`th. Triton waits for each
+`dot` before it scales the result, so the overlap comes from a second program on the same SM;
+multiplying the halves in turn leaves the registers for it.
 """
 
 import functools
@@ -15,17 +15,26 @@ from ntops_quant.kernels import scaling
 from ntops_quant.kernels.pair import Pair, constants, indexed
 
 
-def arrangement(y, bias, scale_a, scale_b, programs, band, *rest, block_m, block_n, halves):
+def arrangement(
+    y, bias, scale_a, scale_b, programs, band, *rest, block_m, block_n, halves, persistent
+):
     y = y.tile((1, block_m, block_n))
     y.dtype = y.dtype.squeeze(0)
     y = y.tile((1, halves, 1))
     y.dtype = y.dtype.squeeze((0, 2))
 
-    # The tiles go across `band` rows at a time, so that those in flight share their data in L2.
     tile, y.dtype = y.dtype, None
-    y = y.tile((1, Symbol(band.name), 1)).ravel().flatten()
-    y = y.tile((Symbol(programs.name),)).ravel().tile((-1, 1)).squeeze(0)
-    y.dtype = y.dtype.squeeze(1)
+
+    if persistent:
+        # The tiles go across `band` rows at a time, so that those in flight share their data in L2.
+        y = y.tile((1, Symbol(band.name), 1)).ravel().flatten()
+        y = y.tile((Symbol(programs.name),)).ravel().tile((-1, 1)).squeeze(0)
+        y.dtype = y.dtype.squeeze(1)
+    else:
+        # Programs that read the same weights run next to each other.
+        y = y.permute((0, 2, 1)).tile((1, 1, 1))
+        y.dtype = y.dtype.squeeze((0, 1))
+
     y.dtype.dtype = tile
 
     return y, *map(indexed, (bias, scale_a, scale_b)), programs, band, *rest
@@ -114,4 +123,4 @@ def premake(
     )
     tiles = {"block_m": block_m, "block_n": block_n, "halves": halves}
 
-    return functools.partial(arrangement, **tiles), application, tensors
+    return functools.partial(arrangement, **tiles, persistent=persistent), application, tensors

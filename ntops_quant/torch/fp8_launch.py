@@ -74,13 +74,11 @@ def multiply(
     if isinstance(tiles, tuning.Fp8TmaTiles):
         down = -(-len(y) // (tiles.halves * tiles.block_m))
         bands = -(-down // options.pop("band"))
-        band = -(-down // bands)
-        count = tiles.splits * bands * band * -(-n // tiles.block_n)
         runtime.kernel(tma_kernel.premake, target, **options)(
             a=runtime.descriptor(a.values, (tiles.block_m, 128)),
             b=runtime.descriptor(b.values, (tiles.block_n, 128)),
-            programs=min(count, 2 * target.processors) if tiles.persistent else count,
-            band=band,
+            programs=2 * target.processors,
+            band=-(-down // bands),
             **arguments,
         )
     else:
