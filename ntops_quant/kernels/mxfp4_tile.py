@@ -18,7 +18,7 @@ def decode_relative(
     pairs = _pairs(words)
 
     if not ptx:
-        factors = scaling.decode_e8m0(_scale_bytes(scales, 0)) * 2.0**-126
+        factors = scaling.decode_e8m0(_plain_scale_bytes(scales)) * 2.0**-126
         values = (_codes(pairs) * factors[:, :, :, :, None]).to(dtype)
     elif dtype == tl.bfloat16:
         values = _multiply(pairs, _scale_bytes(scales, 7), "bf16x2", dtype)
@@ -32,7 +32,7 @@ def decode_relative(
 @triton.jit
 def decode_absolute(words: tl.tensor, scales: tl.tensor, tops: tl.tensor) -> tl.tensor:
     """Return the `[rows, K]` weights in fp32, whatever their scales."""
-    byte = (_scale_bytes(scales, 0) + tops.to(tl.int32)[:, None, None, None] - 254) & 255
+    byte = (_plain_scale_bytes(scales) + tops.to(tl.int32)[:, None, None, None] - 254) & 255
 
     return _as_matrix(_codes(_pairs(words)) * scaling.decode_e8m0(byte)[:, :, :, :, None])
 
@@ -68,6 +68,17 @@ def _scale_bytes(scales: tl.tensor, shift: tl.constexpr) -> tl.tensor:
     byte = tl.permute(tl.reshape(byte, (chunks, rows // 16, 8, 2, 2)), (1, 4, 2, 0, 3))
 
     return tl.reshape(byte, (rows, chunks * 2, 1, 1))
+
+
+@triton.jit
+def _plain_scale_bytes(scales: tl.tensor) -> tl.tensor:
+    """This is `_scale_bytes(scales, 0)` without the joins, which Triton 3.3 cannot lay out."""
+    chunks: tl.constexpr = scales.shape[0]
+    slabs: tl.constexpr = scales.shape[1] * scales.shape[2] // 8
+    word = tl.permute(tl.reshape(scales, (chunks, slabs, 8)), (1, 2, 0))[:, None, :, :, None]
+    half, group = tl.arange(0, 2)[None, :, None, None, None], tl.arange(0, 2)
+
+    return tl.reshape(word >> half * 16 + group * 8 & 255, (slabs * 16, chunks * 2, 1, 1))
 
 
 @triton.jit
