@@ -42,7 +42,7 @@ def arrangement(
 
 def application(
     y, bias, scale_a, scale_b, programs, band, a, b,
-    am, ak, bn, bk, steps, last, persistent, has_bias, stages,
+    am, ak, bn, bk, steps, persistent, has_bias, stages,
 ):  # fmt: skip
     a_tiles, b_tiles = a, b
     halves: ntl.constexpr = y.dtype.shape[0]
@@ -62,15 +62,15 @@ def application(
             b_rows = left // bn if bn % width == 0 else (columns // bn)[None, :]
             upper = ntl.zeros((height, width), dtype=ntl.float32)
             lower = ntl.zeros((height, width), dtype=ntl.float32)
-            upper_scales = scale_a.source[upper_rows, ntl.minimum(first, last) // ak]
-            lower_scales = scale_a.source[lower_rows, ntl.minimum(first, last) // ak]
-            b_scales = scale_b.source[b_rows, ntl.minimum(first, last) // bk]
+            upper_scales = scale_a.source[upper_rows, first // ak]
+            lower_scales = scale_a.source[lower_rows, first // ak]
+            b_scales = scale_b.source[b_rows, first // bk]
 
             # With one half, Triton prefetches the scales through shared memory. With two, a step
             # hides a plain load of the next ones, made right after each register's last use.
             for i in ntl.range(steps, num_stages=stages if halves == 1 else None):
                 column = first + i * 128
-                scaled = ntl.minimum(ntl.cast(column + (halves - 1) * 128, ntl.uint32), last)
+                scaled = column + (halves - 1) * 128
 
                 if halves == 1:
                     upper_scales = scale_a.source[upper_rows, scaled // ak]
@@ -115,11 +115,11 @@ def premake(
     tensors = (
         Tensor(shape=(splits, None, n), name="y"),
         Tensor(shape=(1, n), name="bias"),
-        Tensor(shape=(None, -(-k // ak)), name="scale_a"),
-        Tensor(shape=(-(-n // bn), -(-k // bk)), name="scale_b"),
+        Tensor(shape=(None, -(-k // ak)), other=0, name="scale_a"),
+        Tensor(shape=(-(-n // bn), -(-k // bk)), other=0, name="scale_b"),
         *(Tensor(0, name=name) for name in ("programs", "band", "a", "b")),
         *constants(am=am, ak=ak, bn=bn, bk=bk, steps=-(-k // (128 * splits))),
-        *constants(last=k - 1, persistent=persistent, has_bias=has_bias, stages=prefetch),
+        *constants(persistent=persistent, has_bias=has_bias, stages=prefetch),
     )
     tiles = {"block_m": block_m, "block_n": block_n, "halves": halves}
 
