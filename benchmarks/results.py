@@ -68,7 +68,10 @@ def ceiling_share(row: Row, ceilings: dict[str, float]) -> float:
 
 
 def operators(results: Results) -> list[str]:
-    return list(dict.fromkeys(row["op"] for row in results["rows"] + results["sweep"]))
+    """Matrix products come first, whichever operators were run last."""
+    rows = sorted(results["rows"] + results["sweep"], key=lambda row: not row["flops"])
+
+    return list(dict.fromkeys(row["op"] for row in rows))
 
 
 def rows_of(results: Results, op: str, section: str = "rows") -> list[Row]:

@@ -16,6 +16,11 @@ from tests.support import BF16, E4M3, E5M2, F16, F32
 WIDE_LOAD, WIDE_STORE, SPILL = r"LDG\.E\.128", r"STG\.E\.128", r"STL"
 
 
+@pytest.fixture(autouse=True)
+def hoppers_own_path(monkeypatch):
+    monkeypatch.delenv("NTOPS_QUANT_PORTABLE", raising=False)
+
+
 def one_count_for_each_choice(rule):
     """Return one row count for each configuration that `rule` picks."""
     return sorted({rule(rows): rows for rows in range(40000, 0, -1)}.values())

@@ -58,7 +58,7 @@ def multiply(
     if locating == "ids":
         tiles = tiles._replace(heights=(tuning.FEW_ROUTES,))
 
-    if invariant:
+    if invariant or role != "down":
         tiles = tiles._replace(splits=1)
 
     if y is None:
