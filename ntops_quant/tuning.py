@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 from ntops_quant.runtime import Target
 
-FEW_ROUTES = (
-    16  # Up to here, one tile spans all of an expert layer's routes, which need no sorting.
-)
+# Up to here, one tile spans all of an expert layer's routes, which then need no sorting.
+FEW_ROUTES = 16
 
 # For the halves and width of an FP8 TMA tile, the microseconds of a K step on an H100: when a
 # program has an SM to itself, and when two share one.

@@ -1,3 +1,4 @@
+import ast
 import concurrent.futures
 import os
 import subprocess
@@ -9,7 +10,7 @@ import torch
 from ninetoothed import Tensor
 
 from ntops_quant import reference, rms_norm_gated, runtime
-from ntops_quant.runtime import offline
+from ntops_quant.runtime import masks, offline
 from tests.machine_code import meta
 from tests.support import (
     BF16,
@@ -115,6 +116,33 @@ def test_threads_get_their_own_kernels():
 
     for got, (x, weight) in zip(results, inputs, strict=True):
         assert_close(got, reference.rms_norm_gated(x.float(), weight), BF16)
+
+
+@pytest.mark.parametrize(
+    ("condition", "needed"),
+    [
+        ("k * step + tl.arange(0, step)[None, :] < 192", False),
+        ("k * step + tl.arange(0, step)[None, :] < 191", True),
+        ("column * 8 >= 0", False),
+        ("column < 4", True),
+        ("k - 1 >= 0", True),
+        ("k < size", True),
+        ("changed < 1", True),
+        ("tl.program_id(0) * 2 >= 0", True),
+    ],
+)
+def test_only_masks_that_must_hold_are_dropped(condition, needed):
+    (kernel,) = ast.parse(f"""def kernel(size):
+        column = tl.program_id(0) % 5
+        changed = 0
+
+        for k in range(3):
+            tl.load(x, mask=True & ({condition}))
+            changed += 1
+    """).body
+    masks.simplify_masks(kernel, {"step": 64})
+
+    assert (condition in ast.unparse(kernel)) == needed
 
 
 def test_one_compiled_kernel_serves_every_row_count():
