@@ -49,7 +49,7 @@ def recordings(monkeypatch):
         monkeypatch.setattr(GridExecutor, "_restore_args_dev", lambda *_: None)
         monkeypatch.setattr(interpreter, "run", interpret_and_note)
         monkeypatch.setattr(
-            plan, "_device_functions", lambda _: (allocate, lambda: None, lambda _: 0)
+            plan, "_device_functions", lambda: (allocate, lambda: None, lambda _: 0)
         )
 
     monkeypatch.setattr(plan, "record", lambda *arguments: calls.append(1) or record(*arguments))

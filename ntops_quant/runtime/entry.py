@@ -14,7 +14,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _MOST_PLANS = 4096  # For each operator. A serving engine meets ever new token counts.
-_PLAIN = frozenset((bool, int, float, str, type(None)))
+_PLAIN = frozenset((bool, int, float, str, type(None)))  # These skip a slow `hasattr`.
 _TABLES: list[dict[Any, plan.Plan]] = []
 
 # `os.environ.get` would take a tenth of a call's time.
@@ -34,8 +34,7 @@ def public(
     backward: library.Backward | None = None,
 ) -> Callable[_P, _R]:
     """`function` `writes` some parameters in place, and also one named `out`, if it has it."""
-    name, signature = function.__name__, inspect.signature(function)
-    names = tuple(signature.parameters)
+    name, names = function.__name__, tuple(inspect.signature(function).parameters)
     plans: dict[Any, plan.Plan] = {}
     _TABLES.append(plans)
 
@@ -66,11 +65,9 @@ def public(
                 tensors.append(value)
                 addresses.append(address := value.data_ptr())
                 key += value.shape, value.stride(), value.dtype, value.device, address & 15
-            elif type(value) in _PLAIN:
-                key += type(value), value
             elif type(value) is list:
                 key += list, tuple(value)
-            elif hasattr(type(value), "as_tensors"):
+            elif type(value) not in _PLAIN and hasattr(type(value), "as_tensors"):
                 parts, numbers = value.as_tensors()
                 key += len(values), *numbers
                 values += parts

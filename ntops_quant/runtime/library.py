@@ -70,14 +70,14 @@ class Op:
 
     def __call__(self, arguments: dict[str, Any]) -> Any:
         """Call the op with the wrapper's arguments, and return what the wrapper would."""
-        result = self._op(*self.flatten(arguments))
+        result = self._op(*self._flatten(arguments))
 
         if self._returns == "Tensor[]":
             return result[0] if len(result) == 1 else tuple(result)
 
         return arguments.get("out") if self._written else result
 
-    def flatten(self, arguments: dict[str, Any]) -> list[Any]:
+    def _flatten(self, arguments: dict[str, Any]) -> list[Any]:
         flat: list[Any] = []
 
         for parameter in self._parameters:

@@ -6,7 +6,6 @@ pass the same checks and make the same launches, so a plan skips straight to the
 
 import contextvars
 import dataclasses
-import functools
 import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -69,10 +68,11 @@ def record(
     finally:
         _RECORDING.reset(token)
 
+    if not recording.launches:
+        return result, None
+
     try:
-        return result, _Writer(recording, tensors).write(
-            result, written
-        ) if recording.launches else None
+        return result, _Writer(recording, tensors).write(result, written)
     except _NoPlanError:
         return result, None
 
@@ -101,7 +101,7 @@ class _Writer:
             for j in range(len(self._tensors)):
                 self._keep_apart(i, j)
 
-        allocate, current, stream = map(self._name, _device_functions(device))
+        allocate, current, stream = map(self._name, _device_functions())
         lines = [
             f"if {' or '.join(self._misfits) or False}: return MISFIT",
             f"if {current}() != {device.index}:",
@@ -188,8 +188,7 @@ def _described(fields: dict[str, Any], address: int) -> Any:
     )
 
 
-@functools.cache
-def _device_functions(device: torch.device) -> tuple[Callable[..., Any], ...]:
+def _device_functions() -> tuple[Callable[..., Any], ...]:
     """Return the functions that Inductor's code uses to allocate, and to find device and stream."""
     return (
         torch._C._dynamo.guards._empty_strided_cuda,  # type: ignore[attr-defined]
