@@ -2,11 +2,9 @@
 
 import argparse
 import contextlib
-import datetime
 import importlib
 import importlib.util
 import os
-import subprocess
 import sys
 from collections.abc import Sequence
 
@@ -14,7 +12,7 @@ import torch
 
 from benchmarks import machine, measure, report, results, tables
 from benchmarks.case import Case
-from benchmarks.options import REPORTS, ROOT, parse, run_tests
+from benchmarks.options import REPORTS, parse, run_tests
 from benchmarks.worker import Worker, WorkerError
 
 NO_VLLM = """\
@@ -40,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     if gpu:
         failed += _benchmark(options)
-        report.write(results.load_all(options.output), options.output)
+        report.write_folder(options.output)
     else:
         failed += _check_on_cpu(options.tasks)
         _redraw(earlier, options)
@@ -91,7 +89,7 @@ def _redraw(committed: list[results.Results], options: argparse.Namespace) -> No
 
 def _benchmark(options: argparse.Namespace) -> list[str]:
     chosen = [case for case in cases(options.tasks) if case.headline or not options.headline]
-    stamp = {"commit": options.commit or _commit(), "date": datetime.date.today().isoformat()}
+    stamp = machine.stamp(options.commit)
 
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # Its notices would split our lines.
 
@@ -132,17 +130,6 @@ def _progress(row: results.Row) -> str:
     return ", ".join(
         [f"{row['us']:.1f} us", f"{row['ceiling_share']:.0%} of ceiling", *rivals, *missing]
     )
-
-
-def _commit() -> str:
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
-
-    try:
-        return subprocess.check_output(
-            command, cwd=ROOT, text=True, stderr=subprocess.DEVNULL
-        ).strip()
-    except (OSError, subprocess.CalledProcessError):
-        return "unknown"
 
 
 if __name__ == "__main__":

@@ -1,21 +1,29 @@
 """The GPU under test: its name, its software, and the most it can move and multiply."""
 
+import datetime
 import importlib.metadata
 import platform
 from typing import Any
 
 import torch
 
-from benchmarks import timing
+from benchmarks import options, timing
+
+
+def stamp(commit: str | None) -> dict[str, str]:
+    return {"commit": commit or options.commit(), "date": datetime.date.today().isoformat()}
 
 
 def describe() -> dict[str, Any]:
+    return identify() | {"ceilings": _ceilings()}
+
+
+def identify() -> dict[str, Any]:
     versions = {name: _version(name) for name in ("torch", "triton", "ninetoothed", "vllm")}
 
     return {
         "gpu": torch.cuda.get_device_name(),
         "versions": versions | {"cuda": torch.version.cuda, "python": platform.python_version()},
-        "ceilings": _ceilings(),
     }
 
 

@@ -42,17 +42,29 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         metavar="TASK",
         help=f"run only this task, and any others so named: {', '.join([*LABELS, *TASKS])}",
     )
+    add_common(parser, timeout=600)
+    parser.add_argument("--headline", action="store_true", help="leave out the sweeps")
+    parser.add_argument("--skip-tests", action="store_true", help="timed cases are still checked")
+    parser.add_argument("--no-vllm", action="store_true", help="leave vLLM out of a new .venv")
+
+    options = checked(parser, parser.parse_args(arguments))
+    options.tasks = list(dict.fromkeys(options.tasks or TASKS))
+
+    return options
+
+
+def add_common(parser: argparse.ArgumentParser, timeout: float) -> None:
+    """Add the options of every command that measures. Pass its result through `checked`."""
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--output", type=Path, default=ROOT / "out", help="default: out/")
     where.add_argument("--update-reports", action="store_true", help="write to reports/ instead")
-    parser.add_argument("--headline", action="store_true", help="leave out the sweeps")
-    parser.add_argument("--skip-tests", action="store_true", help="timed cases are still checked")
-    parser.add_argument("--timeout", type=float, default=600, help="seconds for one case (600)")
+    parser.add_argument(
+        "--timeout", type=float, default=timeout, help=f"seconds for one case ({timeout:g})"
+    )
     parser.add_argument("--commit", help="the commit to record, for a copy that has no .git")
-    parser.add_argument("--no-vllm", action="store_true", help="leave vLLM out of a new .venv")
 
-    options = parser.parse_args(arguments)
-    options.tasks = list(dict.fromkeys(options.tasks or TASKS))
+
+def checked(parser: argparse.ArgumentParser, options: argparse.Namespace) -> argparse.Namespace:
     options.output = REPORTS if options.update_reports else options.output.resolve()
 
     if options.output.exists() and not options.output.is_dir():
@@ -62,6 +74,17 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         parser.error(f"argument --timeout: expected a positive number; got {options.timeout:g}")
 
     return options
+
+
+def commit() -> str:
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+
+    try:
+        return subprocess.check_output(
+            command, cwd=ROOT, text=True, stderr=subprocess.DEVNULL
+        ).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
 
 
 def run_tests(arguments: Sequence[str]) -> int:

@@ -19,6 +19,10 @@ def write(runs: Sequence[results.Results], folder: Path, caveat: str = "") -> No
         plots.draw(run, folder / "figures", caveat)
 
 
+def write_folder(folder: Path) -> None:
+    write(results.load_all(folder), folder)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)

@@ -39,13 +39,14 @@ def load(path: Path) -> Results:
     return results
 
 
-def load_all(folder: Path) -> list[Results]:
-    return [load(path) for path in sorted(folder.glob("results/*.json"))]
+def load_all(folder: Path, kind: str = "") -> list[Results]:
+    """The operators' results lie in `results/`, and those of another `kind` in a folder there."""
+    return [load(path) for path in sorted((folder / "results" / kind).glob("*.json"))]
 
 
-def save(results: Results, folder: Path) -> None:
+def save(results: Results, folder: Path, kind: str = "") -> None:
     """Write a run into its GPU's file. The rows of operators that it did not run are kept."""
-    path = folder / "results" / f"{slug(results['gpu'])}.json"
+    path = folder / "results" / kind / f"{slug(results['gpu'])}.json"
     merged = {"format": FORMAT} | results
 
     if path.exists():

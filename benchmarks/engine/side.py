@@ -1,0 +1,153 @@
+"""One engine, with or without the plugin. Its functions run in a worker process of its own."""
+
+import collections
+import importlib.metadata
+import importlib.util
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import ntops_quant_vllm
+from benchmarks.engine import models
+
+Tokens = list[list[int]]
+
+
+class Workload(NamedTuple):
+    requests: int
+    prompt: int
+    output: int
+
+    @property
+    def tokens(self) -> int:
+        return self.requests * (self.output if self.output > 1 else self.prompt)
+
+
+WORKLOADS = {
+    **{f"decode, {count} at once": Workload(count, 4, 96) for count in (1, 16, 128)},
+    "prefill, 32 x 1024": Workload(32, 1024, 1),
+}
+
+_ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # So that the loader and the profiler reach the model.
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_DEEP_GEMM_WARMUP": "skip",  # Each workload runs once before it is timed.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+_llm: Any = None
+
+
+def start(name: str, operators: str, log: Path) -> None:
+    """Start the engine as users do, compiled and with CUDA graphs, and run each workload once."""
+    global _llm
+
+    with log.open("w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+
+    os.environ.update(_ENVIRONMENT, NTOPS_QUANT_VLLM=operators, VLLM_LOGGING_LEVEL="INFO")
+
+    import vllm
+    from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
+
+    # A checkout that is not installed has no entry point.
+    if not importlib.metadata.entry_points(group="vllm.general_plugins", name="ntops_quant"):
+        ntops_quant_vllm.register()
+
+    @register_model_loader("seeded")
+    class Loader(DummyModelLoader):
+        def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+            models.fill(model)
+
+    model, counts = models.MODELS[name], [w.requests for w in WORKLOADS.values() if w.output > 1]
+
+    with tempfile.TemporaryDirectory() as folder:
+        model.write_config(Path(folder))
+        _llm = vllm.LLM(
+            folder,
+            load_format="seeded",
+            skip_tokenizer_init=True,
+            enable_prefix_caching=False,
+            max_model_len=1088,
+            max_num_seqs=max(counts),
+            max_num_batched_tokens=8192,
+            kv_cache_memory_bytes=model.cache_bytes,
+            gpu_memory_utilization=0.02,  # With the cache's size given, this only must be free.
+            gdn_prefill_backend=None if importlib.util.find_spec("flashinfer") else "triton",
+            compilation_config={"cudagraph_capture_sizes": counts},
+        )
+
+    for workload in WORKLOADS.values():
+        seconds(workload)
+
+    score(continuations()[0])
+    torch.cuda.empty_cache()
+
+
+def seconds(workload: Workload) -> float:
+    prompts = _prompts(workload.requests, workload.prompt)
+    begin = time.perf_counter()
+    _generate(prompts, max_tokens=workload.output)
+
+    return time.perf_counter() - begin
+
+
+def profile(workload: Workload) -> tuple[float, dict[str, float]]:
+    """Return the seconds in which some kernel ran, and each kernel's own."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        seconds(workload)
+
+    events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+    kernels: dict[str, float] = collections.defaultdict(float)
+    busy = reached = 0
+
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        if event.device_type() == torch.autograd.DeviceType.CUDA:
+            # Kernels overlap, and the time counts for the one that started first.
+            end = event.start_ns() + event.duration_ns()
+            own = max(0, end - max(reached, event.start_ns()))
+            busy, reached = busy + own, max(reached, end)
+            kernels[event.name()] += own * 1e-9
+
+    return busy * 1e-9, dict(kernels)
+
+
+def continuations() -> tuple[Tokens, list[list[float]]]:
+    """Decode 16 prompts. Return the whole sequences, and the new tokens' log-probabilities."""
+    prompts = _prompts(16, 64)
+    outputs = [r.outputs[0] for r in _generate(prompts, max_tokens=64, logprobs=0, seed=0)]
+    sequences = [[*p, *output.token_ids] for p, output in zip(prompts, outputs, strict=True)]
+
+    return sequences, [_chosen(output.logprobs, output.token_ids) for output in outputs]
+
+
+def score(sequences: Tokens) -> list[list[float]]:
+    """Return each token's log-probability from the second on, by prefill."""
+    results = _generate(sequences, max_tokens=1, prompt_logprobs=0)
+
+    return [_chosen(r.prompt_logprobs[1:], r.prompt_token_ids[1:]) for r in results]
+
+
+def _chosen(tables: list[dict[int, Any]], tokens: list[int]) -> list[float]:
+    return [table[token].logprob for table, token in zip(tables, tokens, strict=True)]
+
+
+def _prompts(count: int, length: int) -> Tokens:
+    generator = torch.Generator().manual_seed(0)
+
+    return torch.randint(models.VOCABULARY, (count, length), generator=generator).tolist()
+
+
+def _generate(prompts: Tokens, **options: Any) -> list[Any]:
+    from vllm import SamplingParams
+
+    # Sampling keeps the tokens, and so the experts, as varied on one side as on the other.
+    parameters = SamplingParams(ignore_eos=True, detokenize=False, **options)
+
+    return _llm.generate([{"prompt_token_ids": p} for p in prompts], parameters, use_tqdm=False)

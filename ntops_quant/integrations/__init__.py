@@ -1,0 +1,1 @@
+"""Moves other libraries' models onto the operators, through the public functions alone."""

@@ -1,0 +1,89 @@
+"""The vLLM plugin. `NTOPS_QUANT_VLLM` lists the operators that it serves, or is "all"."""
+
+import functools
+import importlib
+import os
+import pkgutil
+
+SWITCH = "NTOPS_QUANT_VLLM"
+VERSIONS = ("0.26.0", "0.35.0")
+
+_LAYERS = "vllm.model_executor.layers"
+_KERNELS = "vllm.model_executor.kernels.linear"
+
+# Each operator's module, and the hooks that it needs beyond what it imports. An override of a
+# method that vLLM no longer has would be ignored without a word.
+OPERATORS = {
+    "mxfp4_moe": (
+        "experts",
+        f"{_LAYERS}.quantization.mxfp4:GptOssMxfp4Config.get_quant_method",
+        f"{_LAYERS}.quantization.mxfp4:GptOssMxfp4MoEMethod.apply",
+        f"{_LAYERS}.quantization.mxfp4:GptOssMxfp4MoEMethod.maybe_roundup_sizes",
+        f"{_LAYERS}.quantization.mxfp4:GptOssMxfp4MoEMethod.process_weights_after_loading",
+    ),
+    "fp8_linear": (
+        "linear",
+        f"{_KERNELS}:_POSSIBLE_FP8_BLOCK_KERNELS",
+        f"{_KERNELS}:Fp8BlockScaledMMLinearKernel.apply_weights",
+    ),
+    "rms_norm_gated": (
+        "norm",
+        f"{_LAYERS}.layernorm:RMSNormGated.register_oot",
+        f"{_LAYERS}.mamba.mamba_mixer2:Mixer2RMSNormGated.register_oot",
+    ),
+    "mla_rope_cache": (
+        "mla",
+        f"{_LAYERS}.mla:MultiHeadLatentAttentionWrapper.register_oot",
+        f"{_LAYERS}.attention.mla_attention:unified_mla_attention_with_output",
+        "vllm.v1.attention.backend:MLAAttentionImpl.do_kv_cache_update",
+    ),
+}
+
+
+def chosen(text: str) -> tuple[str, ...]:
+    """Return the operators that a value of the switch names, in a fixed order."""
+    names = set(text.lower().replace(",", " ").split())
+
+    if unknown := names - {*OPERATORS, "all", "none", "0"}:
+        raise ValueError(
+            f"`{SWITCH}` must be 'all', 'none' or a list of {', '.join(OPERATORS)};"
+            f" got {', '.join(map(repr, sorted(unknown)))}."
+        )
+
+    if names & {"none", "0"} and len(names) > 1:
+        raise ValueError(f"`{SWITCH}` must have 'none' alone; got {text!r}.")
+
+    return tuple(name for name in OPERATORS if names & {name, "all"})
+
+
+@functools.cache
+def install() -> None:
+    """Hook the chosen operators into vLLM: all of them, or none if a hook is missing."""
+    if not (names := chosen(os.environ.get(SWITCH, ""))):
+        return
+
+    import vllm
+
+    try:
+        factors = pkgutil.resolve_name("vllm.envs:environment_variables")
+
+        for hook in (hook for name in names for hook in OPERATORS[name][1:]):
+            pkgutil.resolve_name(hook)
+
+        modules = [importlib.import_module(f"{__name__}.{OPERATORS[name][0]}") for name in names]
+    except (ImportError, AttributeError) as error:
+        raise RuntimeError(
+            f"ntops_quant cannot hook into vLLM {vllm.__version__}: {error}. It supports"
+            f" {' and '.join(VERSIONS)}; install one of them, or unset {SWITCH}."
+        ) from error
+
+    from ntops_quant.integrations.vllm.layers import logger
+
+    # vLLM keys its compiled graphs by these, and would otherwise load those of the stock model.
+    factors[SWITCH] = lambda: ",".join(names)
+
+    for module in modules:
+        module.install()
+
+    if vllm.__version__.partition("+")[0] not in VERSIONS:
+        logger.warning("ntops_quant has not been checked against vLLM %s", vllm.__version__)

@@ -1,0 +1,64 @@
+"""vLLM's real models and collectives on the CPU, with a stand-in for its CUDA platform."""
+
+import contextlib
+import os
+
+import torch
+import vllm.platforms
+from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
+
+RANK, RANKS = int(os.environ["RANK"]), 2
+
+
+class Host(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, **_):
+        if attn_selector_config.use_mla:
+            return "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend"
+
+        return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+
+    get_device_capability = classmethod(lambda cls, device_id=0: DeviceCapability(8, 0))
+    opaque_attention_op = support_hybrid_kv_cache = classmethod(lambda cls: True)
+    is_pin_memory_available = classmethod(lambda cls: False)
+    num_compute_units = classmethod(lambda cls, device_id=0: 132)
+
+
+vllm.platforms.current_platform = vllm.platforms._current_platform = Host()
+
+from vllm import distributed  # noqa: E402
+from vllm.config import set_current_vllm_config  # noqa: E402
+from vllm.engine.arg_utils import EngineArgs  # noqa: E402
+from vllm.utils.torch_utils import set_default_torch_dtype  # noqa: E402
+
+
+@contextlib.contextmanager
+def configured(model, folder, **options):
+    """Enter the configuration of a two-rank engine, in which layers can be built."""
+    model.write_config(folder)
+    config = EngineArgs(
+        str(folder),
+        skip_tokenizer_init=True,
+        tensor_parallel_size=RANKS,
+        distributed_executor_backend="mp",
+        max_model_len=16,
+        max_num_seqs=2,
+        max_num_batched_tokens=16,
+        **options,
+    ).create_engine_config()
+
+    with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+        address = os.environ["RENDEZVOUS"]
+        distributed.init_distributed_environment(RANKS, RANK, address, RANK, "gloo")
+        distributed.initialize_model_parallel(RANKS)
+
+        try:
+            with torch.no_grad():
+                yield config
+        finally:
+            distributed.destroy_model_parallel()
