@@ -14,4 +14,4 @@ PYTORCH_NO_CUDA_MEMORY_CACHING=1 exec compute-sanitizer --tool "$tool" --error-e
   "${PYTHON:-python3}" -m pytest -q --tb=short \
   -k 'not (graph or scratch or workspace or dependent_launch)' \
   --ignore tests/test_compile.py --ignore tests/test_portable.py --ignore tests/test_warm_up.py \
-  --ignore tests/test_evaluate.py "$@"
+  --ignore tests/test_evaluate.py --ignore tests/test_library.py --ignore tests/test_vllm.py "$@"

@@ -32,7 +32,8 @@ def main() -> int:
 
     names, logs, failed = list(dict.fromkeys(chosen.model or MODELS)), chosen.output / "logs", []
     logs.mkdir(parents=True, exist_ok=True)
-    run = machine.identify() | machine.stamp(chosen.commit)
+    stamp = machine.stamp(chosen.commit)
+    run: results.Results = machine.identify() | stamp
     run |= {name: [] for name in results.SECTIONS}
     print(f"== Starting {2 * len(names)} engines, which takes minutes. Logs: {logs}", flush=True)
 
@@ -58,9 +59,7 @@ def main() -> int:
                 for s in SIDES:
                     starts[name, s].result()
 
-                run["rows"].append(
-                    _compare(name, workers[name], logs) | machine.stamp(chosen.commit)
-                )
+                run["rows"].append(_compare(name, workers[name], logs) | stamp)
             except WorkerError as error:
                 run["failures"].append({"op": name, "case": "engine", "reason": str(error)})
                 failed.append(f"{name} ({error})")

@@ -103,7 +103,7 @@ def profile(workload: Workload) -> tuple[float, dict[str, float]]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         seconds(workload)
 
-    events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = profiler.profiler.kineto_results.events()
     kernels: dict[str, float] = collections.defaultdict(float)
     busy = reached = 0
 
