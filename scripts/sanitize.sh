@@ -6,12 +6,22 @@ tool=${1:?usage: sanitize.sh memcheck|racecheck [pytest arguments]}
 shift
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-# Without Torch's caching, each tensor is an allocation of its own, so that any overrun shows.
-# Graphs and memory statistics need the caching. Torch's own kernels are left unchecked.
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 exec compute-sanitizer --tool "$tool" --error-exitcode 1 \
-  --target-processes all --report-api-errors no \
-  --kernel-name 'regex=^(mxfp4|fp8_|rms_norm|mla_rope|e5m6|int4|fake_quant|sum_|sort_routes)' \
-  "${PYTHON:-python3}" -m pytest -q --tb=short \
+# Without Torch's caching, each tensor is an allocation of its own, and the padding keeps an overrun
+# from landing in the next one. Torch's own kernels are left unchecked.
+sanitized() {
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
+    --padding 16384 --target-processes all --report-api-errors no \
+    --kernel-name 'regex=^(mxfp4|fp8_|rms_norm|mla_rope|e5m6|int4|fake_quant|sum_|sort_routes).*' \
+    "${PYTHON:-python3}" "${@:2}"
+}
+
+if ! grep -q 'Invalid __global__ read' <<<"$(sanitized memcheck -m tests.planted_overrun 2>&1)"; then
+  echo "compute-sanitizer missed the fault in tests/planted_overrun.py, so it would prove nothing." >&2
+  exit 1
+fi
+
+# Graphs and memory statistics need the caching, and the files left out test no further kernel.
+sanitized "$tool" -m pytest -q --tb=short \
   -k 'not (graph or scratch or workspace or dependent_launch)' \
-  --ignore tests/test_compile.py --ignore tests/test_portable.py --ignore tests/test_warm_up.py \
-  --ignore tests/test_evaluate.py --ignore tests/test_library.py --ignore tests/test_vllm.py "$@"
+  --ignore=tests/test_{compile,portable,warm_up,library,docs,evaluate,remote,reports}.py \
+  --ignore=tests/test_{vllm,transformers,example}.py "$@"

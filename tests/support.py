@@ -1,5 +1,7 @@
 """Inputs and comparisons that the tests share."""
 
+import inspect
+
 import ml_dtypes
 import numpy as np
 import torch
@@ -56,6 +58,10 @@ def far_apart(tensor):
     buffer = torch.empty(stride * (len(tensor) - 1) + row.numel(), dtype=row.dtype, device=DEVICE)
 
     return buffer.as_strided(tensor.shape, (stride, *row.stride())).copy_(tensor)
+
+
+def signature(function):
+    return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
 
 
 def assert_close(got, want, dtype, atol=2**-12):

@@ -103,17 +103,21 @@ def writable(name: str, value: torch.Tensor) -> None:
 
 
 def result(
-    out: torch.Tensor | None, like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype
+    out: torch.Tensor | None,
+    like: torch.Tensor,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    name: str = "out",
 ) -> torch.Tensor:
     """Return a checked `out`, whose leading axes can be viewed as one, or else a new tensor."""
     if out is None:
         return runtime.empty(like, shape, dtype)
 
-    tensor("out", out, (dtype,), shape, like.device)
-    writable("out", out)
+    tensor(name, out, (dtype,), shape, like.device)
+    writable(name, out)
 
     if runtime.computes(out) and views.rows(out).ndim > 2:
-        fail("out", "have evenly spaced rows", f"strides {out.stride()}")
+        fail(name, "have evenly spaced rows", f"strides {out.stride()}")
 
     return out
 

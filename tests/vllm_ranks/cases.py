@@ -4,6 +4,7 @@ from tests.vllm_ranks import host  # isort: skip
 
 import importlib.metadata
 import logging
+import pkgutil
 import types
 
 import pytest
@@ -19,9 +20,9 @@ from vllm.model_executor.model_loader import utils as loading
 
 import ntops_quant_vllm
 from benchmarks.engine.models import MODELS, fill
-from ntops_quant import reference
+from ntops_quant import dropin, reference
 from ntops_quant.integrations import vllm as plugin
-from tests.support import BF16, assert_close, assert_same_bits, checkpoint, randn
+from tests.support import BF16, assert_close, assert_same_bits, checkpoint, randn, signature
 
 ATTENTION = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 4}
 GPT_OSS = MODELS["gpt-oss-20b"]._replace(
@@ -248,6 +249,24 @@ def test_other_layers_are_left_with_a_reason(tmp_path, log):
 
     assert host.RANK or "ntops_quant leaves MXFP4 experts to vLLM: LoRA is on" in log
     assert host.RANK or any(line.endswith("context parallelism is on") for line in log)
+
+
+@pytest.mark.parametrize(
+    "original",
+    [
+        "_custom_ops:concat_and_cache_mla_rope_fused",
+        "_custom_ops:scaled_fp8_quant",
+        "model_executor.layers.layernorm:RMSNormGated",
+        "model_executor.layers.quantization.utils.fp8_utils:per_token_group_quant_fp8",
+        "model_executor.layers.quantization.utils.fp8_utils:w8a8_triton_block_scaled_mm",
+        "third_party.flash_linear_attention.ops.layernorm_guard:rmsnorm_fn",
+    ],
+)
+def test_drop_ins_have_vllms_signatures(original):
+    pair = getattr(dropin, original.partition(":")[2]), pkgutil.resolve_name(f"vllm.{original}")
+    ours, theirs = (signature(f.__init__ if isinstance(f, type) else f) for f in pair)
+
+    assert ours == theirs
 
 
 def test_compiled_graphs_are_keyed_by_the_operators():

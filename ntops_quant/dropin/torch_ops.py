@@ -1,0 +1,209 @@
+"""`torch.nn.functional`'s scaled products, for the FP8 and the MXFP4 W4A16 recipes."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import ntops_quant
+from ntops_quant import Mxfp4Weight
+from ntops_quant.torch import checks
+
+_FP8_BLOCKS = {
+    "TensorWise": (-1, -1),
+    "RowWise": (1, -1),
+    "BlockWise1x128": (1, 128),
+    "BlockWise128x128": (128, 128),
+}
+_MXFP4 = "BlockWise1x32"
+
+# For each storage that holds weights, the packed form of each view of it, and what that came from.
+_PACKED: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def scaled_mm(
+    mat_a: torch.Tensor,
+    mat_b: Any,
+    scale_a: Any,
+    scale_recipe_a: Any,
+    scale_b: Any,
+    scale_recipe_b: Any,
+    swizzle_a: Any = None,
+    swizzle_b: Any = None,
+    bias: torch.Tensor | None = None,
+    output_dtype: torch.dtype | None = torch.bfloat16,
+    contraction_dim: Sequence[int] = (),
+    use_fast_accum: bool = False,
+) -> torch.Tensor:
+    """Return `mat_a @ mat_b` for `[M, K]` and `[K, N]` in FP8, or as `scaled_grouped_mm` does.
+
+    A recipe is a `ScalingType` or its name. Its scales, with any strides, are one element for
+    `TensorWise`; `[M, 1]` or `[1, N]` for `RowWise`; `[rows, K/128]` for `BlockWise1x128`; and
+    `[K/128, rows/128]` for `BlockWise128x128`, whose first axis may be padded to a multiple of 4.
+    `use_fast_accum` changes nothing.
+    """
+    _check_options(swizzle_a, swizzle_b, contraction_dim)
+
+    if _name("scale_recipe_b", scale_recipe_b) == _MXFP4:
+        checks.tensor("mat_a", mat_a, checks.HALVES, ("M", "K"), why=f" for {_MXFP4}")
+        weight = _w4a16(mat_a, mat_b, scale_a, scale_recipe_a, scale_b, output_dtype, ())
+        bias = None if bias is None else bias[None]
+
+        return ntops_quant.mxfp4_grouped_gemm(mat_a[None], weight, bias=bias)[0]
+
+    recipes = (
+        _fp8_recipe("scale_recipe_a", scale_recipe_a),
+        _fp8_recipe("scale_recipe_b", scale_recipe_b),
+    )
+    checks.tensor("mat_a", mat_a, checks.FP8_FORMATS, ("M", "K"))
+    checks.tensor("mat_b", mat_b, checks.FP8_FORMATS, (mat_a.shape[1], "N"), mat_a.device)
+
+    return ntops_quant.fp8_block_gemm(
+        mat_a,
+        mat_b.T,
+        _fp8_scales("scale_a", scale_a, recipes[0], mat_a),
+        _fp8_scales("scale_b", scale_b, recipes[1], mat_b.T),
+        block_a=_FP8_BLOCKS[recipes[0]],
+        block_b=_FP8_BLOCKS[recipes[1]],
+        bias=bias,
+        out_dtype=output_dtype or torch.bfloat16,
+    )
+
+
+def scaled_grouped_mm(
+    mat_a: torch.Tensor,
+    mat_b: Any,
+    scale_a: Any,
+    scale_recipe_a: Any,
+    scale_b: Any,
+    scale_recipe_b: Any,
+    swizzle_a: Any = None,
+    swizzle_b: Any = None,
+    bias: torch.Tensor | None = None,
+    offs: torch.Tensor | None = None,
+    output_dtype: torch.dtype | None = torch.bfloat16,
+    contraction_dim: Sequence[int] = (),
+    use_fast_accum: bool = False,
+) -> torch.Tensor:
+    """`mxfp4_grouped_gemm` of an unscaled 16-bit `mat_a`, whose scale and recipe are None.
+
+    `mat_b` is `[E, K/2, N]` in uint8 or `float4_e2m1fn_x2`, with E8M0 scales `[E, K/32, N]` and the
+    recipe `BlockWise1x32`. The first call packs it, which waits for the device, and keeps that copy
+    while the tensor lives. A change in place is noticed unless it goes through `.data`. Tensors
+    made in inference mode record no changes, so each call packs them. To avoid all of that, pass an
+    `Mxfp4Weight`, and None as its scales.
+    """
+    _check_options(swizzle_a, swizzle_b, contraction_dim)
+
+    if (recipe := _name("scale_recipe_b", scale_recipe_b)) != _MXFP4:
+        checks.fail("scale_recipe_b", f"be {_MXFP4}, the only grouped recipe", recipe)
+
+    weight = _w4a16(mat_a, mat_b, scale_a, scale_recipe_a, scale_b, output_dtype, ("E",))
+
+    return ntops_quant.mxfp4_grouped_gemm(mat_a, weight, offs, bias=bias)
+
+
+def _single(name: str, value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return value
+
+    if len(value) > 1:
+        got = [getattr(item, "name", type(item).__name__) for item in value]
+        checks.fail(name, "have one level of scales, unlike NVFP4", got)
+
+    return value[0] if value else None
+
+
+def _name(name: str, value: Any) -> Any:
+    value = _single(name, value)
+
+    return getattr(value, "name", value)
+
+
+def _check_options(swizzle_a: Any, swizzle_b: Any, contraction_dim: Sequence[int]) -> None:
+    for name, swizzle in (("swizzle_a", swizzle_a), ("swizzle_b", swizzle_b)):
+        checks.choice(name, _name(name, swizzle), (None, "NO_SWIZZLE"))
+
+    checks.choice("contraction_dim", tuple(contraction_dim), ((), (-1, -2)))
+
+
+def _fp8_recipe(name: str, value: Any) -> str:
+    checks.choice(name, recipe := _name(name, value), _FP8_BLOCKS)
+
+    return recipe
+
+
+def _fp8_scales(name: str, value: Any, recipe: str, operand: torch.Tensor) -> torch.Tensor:
+    """Check scales in Torch's layout, and view them with a row for each row of blocks."""
+    scale, (rows, k) = _single(name, value), operand.shape
+    steps, bands = -(-k // 128), -(-rows // 128)
+    checks.tensor(name, scale, (*checks.FLOATS, *checks.E8M0))
+
+    def shaped(*shape: int) -> torch.Tensor:
+        checks.tensor(name, scale, (scale.dtype,), shape, why=f" for {recipe}")
+
+        return scale
+
+    if recipe == "RowWise":
+        return shaped(rows, 1) if name == "scale_a" else shaped(1, rows).T
+
+    if recipe == "BlockWise128x128":
+        return shaped(steps if scale.shape[:1] == (steps,) else steps + -steps % 4, bands)[:steps].T
+
+    return scale
+
+
+def _w4a16(
+    mat_a: torch.Tensor,
+    mat_b: Any,
+    scale_a: Any,
+    recipe_a: Any,
+    scale_b: Any,
+    output_dtype: torch.dtype | None,
+    leading: tuple[str, ...],
+) -> Mxfp4Weight:
+    """Check the recipe's arguments, and return the packed weights."""
+    if (recipe := _name("scale_recipe_a", recipe_a)) is not None:
+        checks.fail("scale_recipe_a", "be None, since MXFP4 weights take 16-bit inputs", recipe)
+
+    if _single("scale_a", scale_a) is not None:
+        checks.fail("scale_a", "be None, since MXFP4 weights take 16-bit inputs", "scales")
+
+    checks.rows("mat_a", mat_a, checks.HALVES, multiple=32)
+    checks.choice("output_dtype", output_dtype, (mat_a.dtype, None))
+
+    if isinstance(mat_b, Mxfp4Weight):
+        return mat_b
+
+    k, scales, device = mat_a.shape[-1], _single("scale_b", scale_b), mat_a.device
+    checks.tensor(
+        "mat_b", mat_b, (torch.uint8, torch.float4_e2m1fn_x2), (*leading, k // 2, "N"), device
+    )
+    checks.tensor(
+        "scale_b", scales, checks.E8M0, (*mat_b.shape[:-2], k // 32, mat_b.shape[-1]), device
+    )
+
+    return _packed(mat_b, scales)
+
+
+@torch.compiler.disable
+def _packed(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight:
+    def pack() -> Mxfp4Weight:
+        views = (t.view(torch.uint8).mT[(None,) * (3 - t.ndim)] for t in (blocks, scales))
+
+        return ntops_quant.pack_mxfp4_weight(*views)
+
+    if blocks.is_inference() or scales.is_inference():
+        return pack()
+
+    def place(tensor: torch.Tensor) -> tuple[Any, ...]:
+        return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+    views = _PACKED.setdefault(blocks.untyped_storage(), {})
+    source = blocks._version, scales._version, place(scales), weakref.ref(scales.untyped_storage())
+
+    if views.get(place(blocks), (None,))[0] != source:
+        views[place(blocks)] = source, pack()
+
+    return views[place(blocks)][1]

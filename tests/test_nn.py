@@ -1,0 +1,57 @@
+import copy
+
+import pytest
+import torch
+
+import ntops_quant
+from ntops_quant import nn, reference
+from tests.support import BF16, DEVICE, E4M3, F16, F32, assert_close, checkpoint, randn
+
+
+def linear(k, n):
+    return torch.nn.Linear(k, n, device=DEVICE, dtype=BF16)
+
+
+def test_casting_a_model_leaves_codes_and_scales_alone():
+    layer = nn.Fp8Linear.from_linear(linear(160, 24))
+    scale, x = layer.weight_scale_inv.clone(), randn(2, 3, 160, dtype=F16)
+    dtypes = {name: tensor.dtype for name, tensor in layer.half().state_dict().items()}
+    want = reference.fp8_linear(x.float(), layer.weight, scale, bias=layer.bias)
+
+    assert dtypes == {"weight": E4M3, "weight_scale_inv": F32, "bias": F16}
+    assert_close(layer(x), want, F16, atol=2**-9)
+    assert layer.to("meta").weight.is_meta
+
+
+def test_a_static_activation_scale():
+    weight, scale = reference.fp8_quant_per_tensor(randn(24, 64))
+    x, fixed = randn(2, 3, 64), torch.tensor(0.004, device=DEVICE)
+    layer = nn.Fp8Linear(weight, scale[0], block=(-1, -1), activation_scale=fixed)
+    codes = reference.fp8_quant_per_tensor(x, fixed)[0]
+
+    assert_close(layer(x), codes.float() @ weight.float().T * fixed * scale, BF16, atol=2**-9)
+
+
+def test_mxfp4_linear_round_trips_under_checkpoint_names():
+    plain, x = linear(64, 24), randn(2, 3, 64)
+    first, second = nn.Mxfp4Linear.from_linear(plain), nn.Mxfp4Linear.from_linear(linear(64, 24))
+    state = copy.deepcopy(first).state_dict()
+    second.load_state_dict(state)
+    weight = reference.mxfp4_dequant(*reference.mxfp4_quant(plain.weight.data, scale_mode="even"))
+
+    assert set(state) == {"weight_blocks", "weight_scales", "bias"}
+    assert_close(second(x), x.float() @ weight.float().T + plain.bias.data, BF16)
+
+
+def test_tensors_that_do_not_fit_are_refused_when_a_module_is_made():
+    weight, scale = reference.fp8_quant_per_block(randn(256, 128))
+    experts = ntops_quant.pack_mxfp4_weight(*checkpoint(2, 64, 32))
+
+    with pytest.raises(ValueError, match=r"`weight_scale` must have shape \(2, 1\)"):
+        nn.Fp8Linear(weight, scale.T)
+
+    with pytest.raises(ValueError, match="`gate_up` must have shape"):
+        nn.Mxfp4Experts(experts, experts)
+
+    with pytest.raises(ValueError, match=r"`x` must have shape \(2, M, 32\)"):
+        nn.Mxfp4Linear(experts)
