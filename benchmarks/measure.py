@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from benchmarks import timing
+from benchmarks.ablations import ABLATIONS
 from benchmarks.case import Case, Inputs, Run, Tensors
 
 _L2_FILLS = 4  # The input sets together are this many times the L2 cache...
@@ -23,6 +24,11 @@ class WrongResultError(Exception):
 def check(case: Case, device: torch.device) -> tuple[float, Tensors]:
     """Hold our result to the reference. Return its error in norm, and the reference's result."""
     expected = case.expected(_inputs(case, 0, device))
+
+    return _hold(case, expected, device), expected
+
+
+def _hold(case: Case, expected: Tensors, device: torch.device) -> float:
     result = _result(case.ours, case, device)
 
     for got, want in zip(result, expected, strict=True):
@@ -32,7 +38,7 @@ def check(case: Case, device: torch.device) -> tuple[float, Tensors]:
         if wrong := int((~((got - want).abs() <= bound)).sum()):
             raise WrongResultError(f"{wrong} of {want.numel()} values differ from the reference")
 
-    return _error(result, expected), expected
+    return _error(result, expected)
 
 
 def measure(case: Case) -> dict[str, Any]:
@@ -70,6 +76,9 @@ def measure(case: Case) -> dict[str, Any]:
 
     times = timing.device_us(graphs)
 
+    # These come afterwards, so that the rivals are timed under the same load with or without them.
+    ablated = _ablated(case, sets, graphs["ours"], expected) if case.headline else {}
+
     return {
         "op": case.op,
         "case": case.name,
@@ -86,7 +95,23 @@ def measure(case: Case) -> dict[str, Any]:
         "flops": case.flops,
         "arithmetic": case.arithmetic,
         "cold": traffic >= 2 * _l2_bytes(),
-    }
+    } | ({"ablations": ablated} if ablated else {})
+
+
+def _ablated(
+    case: Case, sets: list[Inputs], ours: timing.Graph, expected: Tensors
+) -> dict[str, float]:
+    """Return each ablation's time over that of the whole design, from rounds that time both."""
+    graphs = {}
+
+    for name, ablation in ABLATIONS.get(case.op, {}).items():
+        with ablation():
+            _hold(case, expected, torch.device("cuda"))
+            graphs[name] = timing.Graph([case.ours(inputs).call for inputs in sets])
+
+    times = timing.device_us(graphs | {"ours": ours}) if graphs else {}
+
+    return {name: round(times[name].median / times["ours"].median, 3) for name in graphs}
 
 
 def input_sets(case: Case) -> list[Inputs]:

@@ -8,16 +8,16 @@ import concurrent.futures
 import contextlib
 import os
 import queue
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 
 from benchmarks import evaluate, measure, options, timing
+from benchmarks.ablations import replaced
 from benchmarks.case import Case
 from benchmarks.worker import Worker, WorkerError
-from ntops_quant import runtime, tuning
+from ntops_quant import tuning
 
 _WATCHDOG = 120  # Seconds.
 
@@ -60,16 +60,6 @@ def sweep(candidates: Mapping[Case, Sequence[Any]]) -> None:
                 print(f"{case.op} {case.name}: {ranking}", flush=True)
 
 
-@contextlib.contextmanager
-def _with_rule(case: Case, rule: Callable[..., Any]) -> Iterator[None]:
-    runtime.forget_plans()
-
-    with mock.patch.object(tuning, case.rule, rule):
-        yield
-
-    runtime.forget_plans()
-
-
 def _neighbours(case: Case) -> list[Any]:
     """Return the rule's own choice, and that choice with each field halved or doubled."""
     rule, chosen = getattr(tuning, case.rule), []
@@ -79,7 +69,7 @@ def _neighbours(case: Case) -> list[Any]:
 
         return chosen[-1]
 
-    with _with_rule(case, record):
+    with replaced(tuning, case.rule, record):
         case.ours(case.inputs(0, torch.device("cuda"))).call()
 
     tiles = chosen[0]
@@ -95,7 +85,7 @@ def _neighbours(case: Case) -> list[Any]:
 
 def _check(case: Case, tiles: Any) -> str | None:
     try:
-        with _with_rule(case, lambda *_: tiles):
+        with replaced(tuning, case.rule, lambda *_: tiles):
             measure.check(case, torch.device("cuda"))
     except Exception as error:
         torch.cuda.synchronize()  # After a fault this raises, and the worker is replaced.
@@ -112,7 +102,7 @@ def _time(case: Case, candidates: Sequence[Any]) -> list[tuple[float, str]]:
     graphs = {}
 
     for tiles in candidates:
-        with _with_rule(case, lambda *_, tiles=tiles: tiles):
+        with replaced(tuning, case.rule, lambda *_, tiles=tiles: tiles):
             graphs[str(tuple(tiles)).replace(" ", "")] = timing.Graph(calls)
 
     return [(time.median, tiles) for tiles, time in timing.device_us(graphs).items()]

@@ -31,6 +31,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+def pytest_runtest_teardown():
+    # Some tests take gigabytes, and other workers share the GPU.
+    torch.cuda.empty_cache()
+
+
 @pytest.fixture(autouse=True)
 def reproducible(request, monkeypatch):
     """Seed from the test's name, and fill fresh outputs with NaN so that gaps show."""

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ntops_quant
-from benchmarks import evaluate, machine, measure, options, report, results, tables
+from benchmarks import ablations, evaluate, machine, measure, options, report, results, tables
 from benchmarks.worker import Worker, WorkerError
 from tests.support import DEVICE
 
@@ -58,6 +58,15 @@ def test_each_task_has_tests_and_right_small_cases(task):
 
     for case in evaluate.cases([task], "SMALL"):
         assert measure.check(case, DEVICE)[0] < 0.04
+
+
+@pytest.mark.parametrize("op", ablations.ABLATIONS)
+def test_ablations_stay_right(op):
+    case = next(case for case in evaluate.cases(options.TASKS, "SMALL") if case.op == op)
+
+    for ablation in ablations.ABLATIONS[op].values():
+        with ablation():
+            assert measure.check(case, DEVICE)[0] < 0.04
 
 
 def test_without_a_gpu_it_checks_offline_and_labels_the_committed_results(tmp_path):
