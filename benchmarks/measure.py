@@ -101,17 +101,21 @@ def measure(case: Case) -> dict[str, Any]:
 def _ablated(
     case: Case, sets: list[Inputs], ours: timing.Graph, expected: Tensors
 ) -> dict[str, float]:
-    """Return each ablation's time over that of the whole design, from rounds that time both."""
-    graphs = {}
+    """Return each ablation's time over that of the whole design, each timed with it alone.
+
+    At the power limit, a slow kernel would leave the next one in a round a faster clock.
+    """
+    ratios = {}
 
     for name, ablation in ABLATIONS.get(case.op, {}).items():
         with ablation():
             _hold(case, expected, torch.device("cuda"))
-            graphs[name] = timing.Graph([case.ours(inputs).call for inputs in sets])
+            graph = timing.Graph([case.ours(inputs).call for inputs in sets])
 
-    times = timing.device_us(graphs | {"ours": ours}) if graphs else {}
+        times = timing.device_us({name: graph, "ours": ours})
+        ratios[name] = round(times[name].median / times["ours"].median, 3)
 
-    return {name: round(times[name].median / times["ours"].median, 3) for name in graphs}
+    return ratios
 
 
 def input_sets(case: Case) -> list[Inputs]:

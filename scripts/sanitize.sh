@@ -7,10 +7,13 @@ shift
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 # Without Torch's caching, each tensor is an allocation of its own, and the padding keeps an overrun
-# from landing in the next one. Torch's own kernels are left unchecked.
+# from landing in the next one. Torch's own kernels are left unchecked. By default, racecheck would
+# take every core in each of pytest's workers.
+declare -A flags=([memcheck]='--padding 16384' [racecheck]='--racecheck-num-workers 1')
+
 sanitized() {
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
-    --padding 16384 --target-processes all --report-api-errors no \
+    ${flags[$1]:-} --target-processes all --report-api-errors no \
     --kernel-name 'regex=^(mxfp4|fp8_|rms_norm|mla_rope|e5m6|int4|fake_quant|sum_|sort_routes).*' \
     "${PYTHON:-python3}" "${@:2}"
 }
