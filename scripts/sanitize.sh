@@ -8,12 +8,12 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 # Without Torch's caching, each tensor is an allocation of its own, and the padding keeps an overrun
 # from landing in the next one. Torch's own kernels are left unchecked. By default, racecheck would
-# take every core in each of pytest's workers.
+# take every core in each of pytest's workers, and backtraces would keep every tensor alive.
 declare -A flags=([memcheck]='--padding 16384' [racecheck]='--racecheck-num-workers 1')
 
 sanitized() {
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
-    ${flags[$1]:-} --target-processes all --report-api-errors no \
+    ${flags[$1]:-} --target-processes all --report-api-errors no --show-backtrace no \
     --kernel-name 'regex=^(mxfp4|fp8_|rms_norm|mla_rope|e5m6|int4|fake_quant|sum_|sort_routes).*' \
     "${PYTHON:-python3}" "${@:2}"
 }
