@@ -13,6 +13,7 @@ import torch
 from benchmarks import machine, measure, report, results, tables
 from benchmarks.case import Case
 from benchmarks.options import REPORTS, parse, run_tests
+from benchmarks.remote import client
 from benchmarks.worker import Worker, WorkerError
 
 NO_VLLM = """\
@@ -23,7 +24,15 @@ NOT_MEASURED_HERE = "Committed results, not measured on this machine"
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(arguments)
-    gpu = torch.cuda.is_available()
+
+    if options.remote:
+        return client.evaluate(options)
+
+    if options.gpu is not None:
+        os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES=str(options.gpu))
+
+    if not (gpu := torch.cuda.is_available()) and options.gpu is not None:
+        sys.exit(f"--gpu must be the index of a GPU that Torch can use; got {options.gpu}.")
 
     if options.output == REPORTS and not gpu:
         sys.exit("Only a run on a GPU can update reports/, and Torch finds none.")

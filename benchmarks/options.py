@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -29,6 +30,28 @@ def task(name: str) -> str:
     return found
 
 
+def host(text: str) -> str:
+    """`ssh` may hand a host's name to a shell, through a `ProxyCommand`."""
+    if not re.fullmatch(r"(ssh://)?(\w[\w.+@-]*@)?[\w\[:][\w.:%\[\]-]*", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"expected [user@]host or an ssh alias; got {text!r}")
+
+    return text
+
+
+def path(text: str) -> str:
+    if not text or text.startswith("-"):
+        raise argparse.ArgumentTypeError(f"expected a path; got {text!r}")
+
+    return text
+
+
+def index(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected an index from 0 on; got {text!r}")
+
+    return int(text)
+
+
 def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="scripts/evaluate.sh",
@@ -46,8 +69,26 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--headline", action="store_true", help="leave out the sweeps")
     parser.add_argument("--skip-tests", action="store_true", help="timed cases are still checked")
     parser.add_argument("--no-vllm", action="store_true", help="leave vLLM out of a new .venv")
+    parser.add_argument("--gpu", type=index, help="the GPU's index, as in nvidia-smi")
+    remote = parser.add_argument_group("on another host")
+    remote.add_argument("--remote", type=host, metavar="USER@HOST", help="evaluate there, by ssh")
+    remote.add_argument(
+        "--remote-dir", type=path, metavar="DIR", help="default: ~/ntops_quant-eval"
+    )
+    remote.add_argument("--remote-python", type=path, metavar="PYTHON", help="default: python3")
+    remote.add_argument(
+        "--bring-packages", action="store_true", help="download here what an offline host lacks"
+    )
 
     options = checked(parser, parser.parse_args(arguments))
+
+    if not options.remote and (
+        options.remote_dir or options.remote_python or options.bring_packages
+    ):
+        parser.error("--remote-dir, --remote-python and --bring-packages need --remote")
+
+    options.remote_dir = options.remote_dir or "~/ntops_quant-eval"
+    options.remote_python = options.remote_python or "python3"
     options.tasks = list(dict.fromkeys(options.tasks or TASKS))
 
     return options

@@ -1,4 +1,4 @@
-"""Installs what is missing, then runs `evaluate` or `test`. It needs the standard library alone.
+"""Installs what is `missing`, then runs `evaluate` or `test`. It needs the standard library alone.
 
 A Python that has Torch is used as it is, and keeps its Torch and Triton. Any other makes `.venv`.
 """
@@ -29,12 +29,21 @@ def main() -> None:
 
     from benchmarks import options
 
-    testing, arguments = sys.argv[1] == "test", sys.argv[2:]
-    _set_up(with_vllm=testing or not options.parse(arguments).no_vllm)
+    command, *arguments = sys.argv[1:]
 
-    if testing:
+    if command == "missing":
+        return print(*_missing())
+
+    if command == "test":
+        _set_up(with_vllm=True)
         sys.exit(options.run_tests(arguments))
 
+    if (chosen := options.parse(arguments)).remote:
+        from benchmarks.remote import client
+
+        sys.exit(client.evaluate(chosen))
+
+    _set_up(with_vllm=not chosen.no_vllm)
     paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     os.execv(sys.executable, [sys.executable, "-m", "benchmarks.evaluate", *arguments])

@@ -83,7 +83,11 @@ def test_without_a_gpu_it_checks_offline_and_labels_the_committed_results(tmp_pa
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--task", "t9"], "expected t1, t2"), (["--update-reports"], "Only a run on a GPU")],
+    [
+        (["--task", "t9"], "expected t1, t2"),
+        (["--update-reports"], "Only a run on a GPU"),
+        (["--gpu", "99"], "--gpu must be the index of a GPU"),
+    ],
 )
 def test_bad_command_lines(arguments, message):
     done = script(*arguments)

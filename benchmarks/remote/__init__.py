@@ -1,0 +1,1 @@
+"""`scripts/evaluate.sh --remote`: the evaluation on another host, over one `ssh` connection."""
