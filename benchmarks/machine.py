@@ -22,7 +22,7 @@ def identify() -> dict[str, Any]:
     versions = {name: _version(name) for name in ("torch", "triton", "ninetoothed", "vllm")}
 
     return {
-        "gpu": torch.cuda.get_device_name(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
         "versions": versions | {"cuda": torch.version.cuda, "python": platform.python_version()},
     }
 

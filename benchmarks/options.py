@@ -94,15 +94,17 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     return options
 
 
-def add_common(parser: argparse.ArgumentParser, timeout: float) -> None:
+def add_common(parser: argparse.ArgumentParser, timeout: float | None = None) -> None:
     """Add the options of every command that measures. Pass its result through `checked`."""
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--output", type=Path, default=ROOT / "out", help="default: out/")
     where.add_argument("--update-reports", action="store_true", help="write to reports/ instead")
-    parser.add_argument(
-        "--timeout", type=float, default=timeout, help=f"seconds for one case ({timeout:g})"
-    )
     parser.add_argument("--commit", help="the commit to record, for a copy that has no .git")
+
+    if timeout:
+        parser.add_argument(
+            "--timeout", type=float, default=timeout, help=f"seconds for one case ({timeout:g})"
+        )
 
 
 def checked(parser: argparse.ArgumentParser, options: argparse.Namespace) -> argparse.Namespace:
@@ -111,7 +113,7 @@ def checked(parser: argparse.ArgumentParser, options: argparse.Namespace) -> arg
     if options.output.exists() and not options.output.is_dir():
         parser.error(f"argument --output: expected a folder; got the file {options.output}")
 
-    if not options.timeout > 0:
+    if not getattr(options, "timeout", 1) > 0:
         parser.error(f"argument --timeout: expected a positive number; got {options.timeout:g}")
 
     return options

@@ -1,0 +1,98 @@
+"""SmolLM2's perplexity and memory in each format: `python -m benchmarks.perplexity`.
+
+Without a GPU the references compute the model, and the kernels repeat a sample of their calls.
+"""
+
+import argparse
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+import ntops_quant
+from benchmarks import machine, options, report, results
+from benchmarks.case import as_tuple
+from examples import smollm2
+from ntops_quant import reference
+
+_PRODUCTS = ("fp8_linear", "mxfp4_grouped_gemm")
+_CASTS = ("fp8_quant_per_block", "mxfp4_quant", "int4_quant", "int4_dequant")
+_CACHE_CASTS = ("fp8_quant_per_token", "fp8_dequant", "e5m6_encode", "e5m6_decode")
+
+# A block has seven layers, so these steps meet each kind once, from the first block to the last.
+_STEP, _SAMPLES, _ROWS = 34, 7, 16
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
+    options.add_common(parser)
+    chosen = options.checked(parser, parser.parse_args())
+    run: results.Results = machine.identify() | machine.stamp(chosen.commit)
+    run |= {name: [] for name in results.SECTIONS} | {"model": smollm2.MODEL}
+    text, gpu = smollm2.read_text(), torch.cuda.is_available()
+    formats = [(weights, "bf16") for weights in smollm2.WEIGHTS]
+
+    for weights, cache in formats + [("bf16", cache) for cache in smollm2.CACHES[1:]]:
+        with contextlib.ExitStack() as stack:
+            checks = {} if gpu else stack.enter_context(references())
+            figures = smollm2.measure(smollm2.load(weights, "cuda" if gpu else "cpu"), cache, text)
+
+        row = {"op": f"{weights}, {cache}", "tokens": text.numel(), "checks": checks} | figures
+        run["rows"].append(row | {"by": "kernels" if gpu else "references"})
+        results.save(run, chosen.output, "perplexity")
+        print(row, flush=True)
+
+    report.write_folder(chosen.output)
+
+
+@contextlib.contextmanager
+def references() -> Iterator[dict[str, list[float]]]:
+    """Put the references in the operators' place. Yield the kernels' errors on sampled calls."""
+    errors: dict[str, list[float]] = {}
+    names = (*_PRODUCTS, *_CASTS, *_CACHE_CASTS)
+
+    with mock.patch.multiple(ntops_quant, **{name: _stand_in(name, errors) for name in names}):
+        yield errors
+
+
+def _stand_in(name: str, errors: dict[str, list[float]]) -> Any:
+    kernel, calls = getattr(ntops_quant, name), itertools.count()
+    plain: Callable[..., Any] = getattr(reference, name)
+
+    if name == "mxfp4_grouped_gemm":
+        unpack = functools.cache(lambda weight: ntops_quant.unpack_mxfp4_weight(weight))
+
+        def plain(x: torch.Tensor, weight: Any, **rest: Any) -> torch.Tensor:
+            return reference.mxfp4_grouped_gemm(x, unpack(weight), **rest)
+
+    def call(x: torch.Tensor, *arguments: Any, **rest: Any) -> Any:
+        if not x.numel():
+            return kernel(x, *arguments, **rest)
+
+        if next(calls) in range(0, _STEP * _SAMPLES, _STEP):
+            some = x[..., :_ROWS, :] if name in _PRODUCTS else x
+            error = _error(name, *(side(some, *arguments, **rest) for side in (kernel, plain)))
+            errors.setdefault(name, []).append(float(f"{error:.2g}"))
+
+        return plain(x, *arguments, **rest)
+
+    return call
+
+
+def _error(name: str, got: Any, want: Any) -> float:
+    """A cast must give the same values, and a product must be within a rounding, in norm."""
+    pairs = [(a.float(), b.float()) for a, b in zip(as_tuple(got), as_tuple(want), strict=True)]
+    error = float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())
+
+    if not error <= (2**-8 if name in _PRODUCTS else 0):
+        raise RuntimeError(f"`{name}` differs from its reference by {error:.2g} in norm.")
+
+    return error
+
+
+if __name__ == "__main__":
+    main()

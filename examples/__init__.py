@@ -1,0 +1,1 @@
+"""Programs that show the package in use. Run them from the checkout."""
