@@ -28,6 +28,44 @@ def draw(run: Results, folder: Path, note: str = "") -> None:
         figure.savefig(folder / f"{name}-{data.slug(run['gpu'])}.png", dpi=100)
 
 
+def draw_engine(run: Results, folder: Path) -> None:
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure.suptitle(f"The plugin against stock vLLM {run['versions']['vllm']} on {run['gpu']}")
+    panels = figure.subplots(1, len(run["rows"]), sharey=True, squeeze=False)[0]
+
+    for axes, row in zip(panels, run["rows"], strict=True):
+        ratios, whiskers = [], []
+
+        for load in row["workloads"].values():
+            rates = load["tokens_per_second"]
+            (low, high), (our_low, our_high) = load["spread"]["stock"], load["spread"]["ours"]
+            ratios.append(ratio := rates["ours"] / rates["stock"])
+            whiskers.append((ratio - our_low / high, our_high / low - ratio))
+
+        names = [title.replace(", ", "\n") for title in row["workloads"]]
+        bars = axes.bar(
+            names, ratios, 0.6, yerr=list(zip(*whiskers, strict=True)), color=_COLOURS[0]
+        )
+        axes.bar_label(bars, fmt="%.2f", fontsize=8, padding=4, bbox=_LABEL_GROUND)
+        axes.axhline(1, color="black", linestyle="--", linewidth=1)
+        axes.set_title(f"{row['op']}, {row['layers']} layers", loc="left", fontsize=10)
+        axes.set_xlabel("workload")
+        axes.tick_params(axis="x", labelsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.margins(y=0.12)
+
+    panels[0].set_ylabel("Tokens a second, plugin / stock\n(whiskers: spread; dashed line: parity)")
+    folder.mkdir(parents=True, exist_ok=True)
+    figure.savefig(folder / f"engine-{data.slug(run['gpu'])}.png", dpi=100)
+
+
+def _bounds(row: Row, rival: str) -> tuple[float, float]:
+    """Return the least and the most speed-up that the two sides' spreads allow."""
+    (our_low, our_high), (low, high) = row["spread_us"]["ours"], row["spread_us"][rival]
+
+    return low / our_high, high / our_low
+
+
 def _overview(run: Results, where: str) -> Figure:
     summaries = {
         op: summary
@@ -35,15 +73,16 @@ def _overview(run: Results, where: str) -> Figure:
         if (summary := data.summarise(data.rows_of(run, op)))
     }
     figure = Figure(figsize=(8, 1.6 + 0.42 * len(summaries)), layout="constrained")
-    axes = figure.subplots()
+    axes, labels = figure.subplots(), []
 
     for place, (op, summary) in enumerate(summaries.items()):
         ratios = [ratio for row in data.rows_of(run, op) if (ratio := data.speed_up(row))]
         axes.barh(place, summary.mean, 0.6, color="#9ecae1" if summary.mean >= 1 else "#fdae6b")
         axes.plot(ratios, [place] * len(ratios), "o", color="#333333", markersize=3.5)
         axes.text(0.03, place, f"{summary.mean:.2f}x", va="center", weight="bold")
+        labels.append(f"{op}\nover {', '.join(data.rivals_of(data.rows_of(run, op)))}")
 
-    axes.set_yticks(range(len(summaries)), list(summaries))
+    axes.set_yticks(range(len(summaries)), labels, fontsize=8)
     axes.invert_yaxis()
     axes.axvline(1, color="black", linestyle="--", linewidth=1)
     axes.set_xlabel("Speed-up (bar: geometric mean; dots: cases; dashed line: parity)")
@@ -116,6 +155,9 @@ def _curve(axes: Axes, shape: str, rows: dict[int, Row], rivals: list[str], labe
         axes.plot(
             list(ratios), list(ratios.values()), "o-", color=colour, markersize=3, label=rival
         )
+        bounds = [_bounds(rows[count], rival) for count in ratios]
+        lows, highs = ([pair[side] for pair in bounds] for side in (0, 1))
+        axes.fill_between(list(ratios), lows, highs, color=colour, alpha=0.25, linewidth=0)
 
     axes.axhline(1, color="black", linestyle="--", linewidth=1)
     axes.set_xscale("log", base=2)
@@ -126,7 +168,7 @@ def _curve(axes: Axes, shape: str, rows: dict[int, Row], rivals: list[str], labe
     axes.spines[["top", "right"]].set_visible(False)
 
     if labelled:
-        axes.set_ylabel("Speed-up: rival's time / ours")
+        axes.set_ylabel("Speed-up (bands: spread)")
         axes.legend(fontsize=7, frameon=False, loc="lower left")
 
 
@@ -138,11 +180,11 @@ def _speed_ups(axes: Axes, rows: list[Row], rivals: list[str]) -> None:
 
         for place, row in enumerate(rows):
             if ratio := data.speed_up(row, rival):
-                (our_low, our_high), (low, high) = row["spread_us"]["ours"], row["spread_us"][rival]
+                low, high = _bounds(row, rival)
                 places.append(place - 0.4 + width * (index + 0.5))
                 ratios.append(ratio)
-                below.append(ratio - low / our_high)
-                above.append(high / our_low - ratio)
+                below.append(ratio - low)
+                above.append(high - ratio)
 
         if not ratios:
             continue
@@ -157,9 +199,17 @@ def _speed_ups(axes: Axes, rows: list[Row], rivals: list[str]) -> None:
 
 
 def _shares(axes: Axes, rows: list[Row]) -> None:
-    bars = axes.bar(range(len(rows)), [100 * row["ceiling_share"] for row in rows], 0.6)
+    shares = [100 * row["ceiling_share"] for row in rows]
+    whiskers = [
+        [
+            abs(share * (row["us"] / row["spread_us"]["ours"][end] - 1))
+            for share, row in zip(shares, rows, strict=True)
+        ]
+        for end in (1, 0)
+    ]
+    bars = axes.bar(range(len(rows)), shares, 0.6, yerr=whiskers)
     axes.bar_label(
         bars, [f"{row['us']:.1f} µs" for row in rows], fontsize=8, padding=2, bbox=_LABEL_GROUND
     )
     axes.axhline(100, color="black", linestyle="--", linewidth=1)
-    axes.set_ylabel("Share of the ceiling, %\n(no rival ran)")
+    axes.set_ylabel("Share of the ceiling, %\n(whiskers: spread; no rival ran)")

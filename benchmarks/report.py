@@ -4,9 +4,14 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import plots, results, tables
+from benchmarks import excerpts, model_tables, options, pictures, plots, results, tables
 
 GENERATED = "Written by `scripts/evaluate.sh` from the files in `results/`."
+GENERATED_MODELS = (
+    "Written by `python -m benchmarks.engine` and `python -m benchmarks.perplexity` from the files"
+    " in `results/`. `docs/evaluation.md` has the method."
+)
+KINDS = ("", "engine", "perplexity")
 
 
 def write(runs: Sequence[results.Results], folder: Path, caveat: str = "") -> None:
@@ -20,7 +25,30 @@ def write(runs: Sequence[results.Results], folder: Path, caveat: str = "") -> No
 
 
 def write_folder(folder: Path) -> None:
-    write(results.load_all(folder), folder)
+    """Write all that follows from the results in `folder`; in `reports/`, the pages' tables too."""
+    runs, engines, perplexities = (results.load_all(folder, kind) for kind in KINDS)
+
+    if runs or not (engines or perplexities):
+        write(runs, folder)
+
+    if engines or perplexities:
+        text = model_tables.document(engines, perplexities, GENERATED_MODELS)
+        (folder / "models.md").write_text(text, encoding="utf-8")
+
+    for run in engines:
+        if run["rows"]:
+            plots.draw_engine(run, folder / "figures")
+
+    if folder.resolve() == options.REPORTS:
+        pictures.draw(folder / "figures")
+
+        for page in pages():
+            text = excerpts.refreshed(page.read_text(encoding="utf-8"), runs)
+            page.write_text(text, encoding="utf-8")
+
+
+def pages() -> list[Path]:
+    return [options.ROOT / "README.md", *sorted(options.REPORTS.glob("*.md"))]
 
 
 if __name__ == "__main__":
@@ -28,7 +56,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
 
-    if not (runs := results.load_all(folder)):
+    if not any(results.load_all(folder, kind) for kind in KINDS):
         parser.error(f"expected result files in {folder / 'results'}; got none")
 
-    write(runs, folder)
+    write_folder(folder)

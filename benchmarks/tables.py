@@ -16,7 +16,7 @@ def document(runs: Sequence[Results], note: str) -> str:
     parts = ["# Results", note, overview(runs), _LEGEND]
 
     for run in runs:
-        parts += [f"## {run['gpu']}", _conditions(run)]
+        parts += [f"## {run['gpu']}", conditions(run)]
 
         parts += _eager_calls(run)
 
@@ -25,7 +25,7 @@ def document(runs: Sequence[Results], note: str) -> str:
 
         if run["failures"]:
             cells = ([row["op"], row["case"], row["reason"]] for row in run["failures"])
-            parts += ["### Failed cases", _table(["operator", "case", "reason"], cells)]
+            parts += ["### Failed cases", table(["operator", "case", "reason"], cells)]
 
     return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -38,9 +38,7 @@ def overview(runs: Sequence[Results]) -> str:
         rows = [data.rows_of(run, op) for run in runs]
 
         if rivals := data.rivals_of(row for some in rows for row in some):
-            cells = [
-                f"{s.mean:.2f}x ({s.worst:.2f}x)" if s else "-" for s in map(data.summarise, rows)
-            ]
+            cells = [summary_cell(data.summarise(some)) for some in rows]
             lines.append([f"`{op}`", ", ".join(rivals), *cells])
 
     header = [
@@ -49,19 +47,30 @@ def overview(runs: Sequence[Results]) -> str:
         *(run["gpu"] for run in runs),
     ]
 
-    return _table(header, lines) if lines else "No rival ran, so there are no speed-ups."
+    return table(header, lines) if lines else "No rival ran, so there are no speed-ups."
 
 
-def _conditions(run: Results) -> str:
+def conditions(run: Results) -> str:
     versions = ", ".join(f"{name} {value}" for name, value in run["versions"].items() if value)
     ceilings = ", ".join(
         f"{rate / 1e12:.2f} TB/s read"
         if name == "bytes_per_second"
         else f"{rate / 1e12:.0f} TFLOP/s {name.partition('_')[0]}"
-        for name, rate in run["ceilings"].items()
+        for name, rate in run.get("ceilings", {}).items()
     )
 
-    return f"Software: {versions}. Ceilings: {ceilings}."
+    return f"Software: {versions}." + f" Ceilings: {ceilings}." * bool(ceilings)
+
+
+def figure(run: Results, name: str, link: str = "") -> str:
+    """Show a figure, or with `link`, link to it under that text."""
+    text = f"[{link}]" if link else f"![{name} on {run['gpu']}]"
+
+    return f"{text}(figures/{name}-{data.slug(run['gpu'])}.png)"
+
+
+def summary_cell(summary: data.Summary | None) -> str:
+    return f"{summary.mean:.2f}x ({summary.worst:.2f}x)" if summary else "-"
 
 
 def _eager_calls(run: Results) -> list[str]:
@@ -77,7 +86,7 @@ def _eager_calls(run: Results) -> list[str]:
 
     header = ["operator", "shortest case", "in a graph", "eager", "`add_(1)`", "eager over `add_`"]
 
-    return ["### Eager calls", _table(header, lines)] if lines else []
+    return ["### Eager calls", table(header, lines)] if lines else []
 
 
 def _operator(run: Results, op: str) -> list[str]:
@@ -96,7 +105,7 @@ def _operator(run: Results, op: str) -> list[str]:
         f"### `{op}`",
         f"Measured on {rows[0]['date']} at commit `{rows[0]['commit']}`.",
         "\n".join(calls),
-        f"![{op} on {run['gpu']}](figures/{op}-{data.slug(run['gpu'])}.png)",
+        figure(run, op),
         _cases(headline),
         *(["Between and beyond the headline cases:", _cases(sweep)] if sweep else []),
         "\n".join(
@@ -125,7 +134,7 @@ def _cases(rows: list[Row]) -> str:
             row["case"] if row["cold"] else row["case"] + " *",
             f"{row['us']:.1f}",
             f"{row['ceiling_share']:.0%}",
-            *(_rival(row, name) for name in rivals),
+            *(rival_cell(row, name) for name in rivals),
             " / ".join(f"{row['eager_us'][s]:.0f}" if s in row["eager_us"] else "-" for s in sides),
             " / ".join(f"{row['error'][s]:.3g}" if s in row["error"] else "-" for s in sides),
         ]
@@ -137,16 +146,16 @@ def _cases(rows: list[Row]) -> str:
         means = [f"**{summary.mean:.2f}x** (worst {summary.worst:.2f}x)" for summary in summaries]
         lines.append(["geometric mean", "", "", *means, "", ""])
 
-    return _table(header, lines)
+    return table(header, lines)
 
 
-def _rival(row: Row, name: str) -> str:
+def rival_cell(row: Row, name: str) -> str:
     ratio = data.speed_up(row, name)
 
     return "-" if ratio is None else f"{row['rivals'][name]:.1f} ({ratio:.2f}x)"
 
 
-def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return "\n".join(
         "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
         for cells in (header, ["---"] * len(header), *lines)

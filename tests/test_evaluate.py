@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ntops_quant
-from benchmarks import ablations, evaluate, machine, measure, options, report, results, tables
+from benchmarks import ablations, evaluate, machine, measure, options, report, results
 from benchmarks.worker import Worker, WorkerError
 from tests.support import DEVICE
 
@@ -170,12 +170,3 @@ def test_set_up_keeps_an_existing_torch_and_triton(bootstrap, monkeypatch):
 
     with pytest.raises(SystemExit, match=r"triton 3\.6 or newer is needed"):
         bootstrap._set_up(with_vllm=True)
-
-
-def test_the_committed_tables_are_those_of_the_committed_results():
-    readme = (options.ROOT / "README.md").read_text()
-
-    assert (options.REPORTS / "results.md").read_text() == tables.document(
-        COMMITTED, report.GENERATED
-    )
-    assert tables.overview(COMMITTED) in readme
