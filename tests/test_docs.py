@@ -1,11 +1,16 @@
+import importlib
 import re
 
 import pytest
 
 import ntops_quant
 from benchmarks.options import ROOT
+from ntops_quant import dropin, nn
 
-PAGES = {page.name: page for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PAGES = {
+    str(page.relative_to(ROOT)): page
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("reports/*.md"))
+}
 EXAMPLES = {
     name: "\n".join(blocks)
     for name, page in sorted(PAGES.items())
@@ -14,10 +19,16 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_examples_run(name):
-    """The examples carry their own assertions."""
+def test_examples_run(name, tmp_path, monkeypatch):
+    """The examples carry their own assertions. NineToothed reads a kernel back from its file."""
     assert "assert " in EXAMPLES[name]
-    exec(EXAMPLES[name], {})
+
+    if "import transformers" in EXAMPLES[name]:
+        pytest.importorskip("transformers")
+
+    (tmp_path / f"example_{PAGES[name].stem}.py").write_text(EXAMPLES[name])
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module(f"example_{PAGES[name].stem}")
 
 
 @pytest.mark.parametrize("name", sorted(PAGES))
@@ -28,6 +39,7 @@ def test_links_lead_somewhere(name):
 
 
 def test_every_public_name_is_documented():
-    text = "".join(page.read_text() for page in PAGES.values())
+    text = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    names = *ntops_quant.__all__, *dropin.__all__, *nn.__all__
 
-    assert [name for name in ntops_quant.__all__ if f"`{name}" not in text] == []
+    assert [name for name in names if f"`{name}" not in text] == []
