@@ -7,6 +7,7 @@ from vllm.model_executor.layers.layernorm import RMSNormGated
 from vllm.model_executor.layers.mamba.mamba_mixer2 import Mixer2RMSNormGated
 
 import ntops_quant
+from ntops_quant import nn
 from ntops_quant.integrations.vllm import layers
 
 
@@ -26,16 +27,8 @@ class Norm(RMSNormGated):
         if not self._served:
             return super().forward(x, z)
 
-        return ntops_quant.rms_norm_gated(
-            x,
-            self.weight,
-            z,
-            bias=self.bias,
-            eps=self.eps,
-            group_size=self.group_size,
-            norm_before_gate=self.norm_before_gate,
-            activation=self.activation,
-        )
+        # Our own module has the same attributes.
+        return nn.RMSNormGated.forward(self, x, z)
 
 
 class MambaNorm(Mixer2RMSNormGated):
