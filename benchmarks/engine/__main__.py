@@ -23,7 +23,7 @@ _ROUNDS = 7
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engine", description=__doc__)
-    parser.add_argument("--model", choices=MODELS, action="append", help="default: all, in 60 GB")
+    parser.add_argument("--model", choices=MODELS, action="append", help="default: all at once")
     options.add_common(parser, timeout=900)
     chosen = options.checked(parser, parser.parse_args())
 
