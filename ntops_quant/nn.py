@@ -90,7 +90,9 @@ class Fp8Linear(torch.nn.Module):
                 x, weight, scale, block=block, bias=bias, pow2_scale=self.pow2_scale
             )
 
-        a, scale_a = ntops_quant.fp8_quant_per_tensor(x.flatten(0, -2), self.activation_scale)
+        a, scale_a = ntops_quant.fp8_quant_per_tensor(
+            x.reshape(-1, x.shape[-1]), self.activation_scale
+        )
         y = ntops_quant.fp8_block_gemm(
             a, weight, scale_a, scale, block_a=(-1, -1), block_b=block, bias=bias, out_dtype=x.dtype
         )
