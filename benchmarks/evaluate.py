@@ -106,7 +106,7 @@ def _benchmark(options: argparse.Namespace) -> list[str]:
         print("\n== Measuring the ceilings", flush=True)
 
         try:
-            run = worker.call(machine.describe) | stamp | {name: [] for name in results.SECTIONS}
+            run = results.begin(worker.call(machine.describe) | stamp)
         except WorkerError as error:
             return [f"the ceilings ({error})"]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from benchmarks import results as data
 from benchmarks import tables
-from benchmarks.results import Results, Row
+from benchmarks.results import Results
 from benchmarks.tables import table
 
 _BLOCK = re.compile(r"(<!-- (?!end )(\w+)([\w ]*) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -31,17 +31,12 @@ def refreshed(page: str, runs: Sequence[Results]) -> str:
     return _BLOCK.sub(rewrite, page)
 
 
-def _every_case(run: Results, op: str) -> list[Row]:
-    return data.rows_of(run, op) + data.rows_of(run, op, "sweep")
-
-
 def _calls(run: Results, ops: list[str]) -> str:
-    rows = [row for op in ops for row in _every_case(run, op)]
+    rows = [row for op in ops for row in data.every_case(run, op)]
     lines = dict.fromkeys(
         (f"`{row['op']}`", name, f"`{call}`") for row in rows for name, call in row["calls"].items()
     )
-    stamps = dict.fromkeys(f"on {row['date']} at commit `{row['commit']}`" for row in rows)
-    where = f"{run['gpu']}, {' and '.join(stamps)}. {tables.conditions(run)}"
+    where = f"{run['gpu']}, {tables.stamps(rows)}. {tables.conditions(run)}"
 
     return f"{table(['operator', 'rival', 'call in vLLM'], lines)}\n\n{where}"
 
@@ -52,15 +47,7 @@ def _times(run: Results, ops: list[str]) -> str:
     for op in ops:
         rows = data.rows_of(run, op)
         rivals = data.rivals_of(rows)
-        lines = [
-            [
-                row["case"],
-                f"{row['us']:.1f}",
-                f"{row['ceiling_share']:.0%}",
-                *(tables.rival_cell(row, name) for name in rivals),
-            ]
-            for row in rows
-        ]
+        lines = [[row["case"], *tables.time_cells(row, rivals)] for row in rows]
         means = [tables.summary_cell(data.summarise(rows, name)) for name in rivals]
         header = [rows[0]["axes"], "ours, µs", "ceiling", *(f"{name}, µs" for name in rivals)]
         parts += [
@@ -99,7 +86,7 @@ def _errors(run: Results, ops: list[str]) -> str:
     lines = []
 
     for op in ops:
-        rows = _every_case(run, op)
+        rows = data.every_case(run, op)
 
         for side in ("ours", *data.rivals_of(rows)):
             errors = [row["error"][side] for row in rows if side in row["error"]]
@@ -121,7 +108,7 @@ def _losses(run: Results, ops: list[str]) -> str:
     lines = []
 
     for op in ops:
-        timed = [(ratio, row) for row in _every_case(run, op) if (ratio := data.speed_up(row))]
+        timed = [(ratio, row) for row in data.every_case(run, op) if (ratio := data.speed_up(row))]
         timed.sort(key=lambda pair: pair[0])
         lost = [pair for pair in timed if round(pair[0], 2) < 1]
         cases = "; ".join(

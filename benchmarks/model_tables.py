@@ -92,8 +92,6 @@ def _perplexity(run: Results) -> list[str]:
 
 
 def _provenance(run: Results) -> str:
-    stamps = dict.fromkeys(
-        "on {date} at commit `{commit}`".format(**run | row) for row in run["rows"] or [{}]
-    )
+    rows = [run | row for row in run["rows"]] or [run]
 
-    return f"Measured {' and '.join(stamps)}. {tables.conditions(run)}"
+    return f"Measured {tables.stamps(rows)}. {tables.conditions(run)}"

@@ -31,8 +31,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
     options.add_common(parser)
     chosen = options.checked(parser, parser.parse_args())
-    run: results.Results = machine.identify() | machine.stamp(chosen.commit)
-    run |= {name: [] for name in results.SECTIONS} | {"model": smollm2.MODEL}
+    run = results.begin(
+        machine.identify() | machine.stamp(chosen.commit) | {"model": smollm2.MODEL}
+    )
     text, gpu = smollm2.read_text(), torch.cuda.is_available()
     formats = [(weights, "bf16") for weights in smollm2.WEIGHTS]
 

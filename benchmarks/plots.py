@@ -140,7 +140,7 @@ def _curves(run: Results, op: str) -> dict[str, dict[int, Row]]:
     """Return, for each shape that is timed at many row counts, its cases by that count."""
     shapes: dict[str, dict[int, Row]] = {}
 
-    for row in data.rows_of(run, op) + data.rows_of(run, op, "sweep"):
+    for row in data.every_case(run, op):
         if name := re.fullmatch(r"(\d+)(?:x|, )(\d+(?:x\d+)+)", row["case"]):
             shapes.setdefault(name[2], {})[int(name[1])] = row
 

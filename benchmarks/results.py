@@ -27,6 +27,11 @@ def slug(gpu: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", gpu.lower()).strip("-")
 
 
+def begin(conditions: dict[str, Any]) -> Results:
+    """Return a run that has no cases yet."""
+    return conditions | {name: [] for name in SECTIONS}
+
+
 def load(path: Path) -> Results:
     try:
         results = json.loads(path.read_text(encoding="utf-8"))
@@ -77,6 +82,10 @@ def operators(results: Results) -> list[str]:
 
 def rows_of(results: Results, op: str, section: str = "rows") -> list[Row]:
     return [row for row in results[section] if row["op"] == op]
+
+
+def every_case(results: Results, op: str) -> list[Row]:
+    return rows_of(results, op) + rows_of(results, op, "sweep")
 
 
 def rivals_of(rows: Iterable[Row]) -> list[str]:

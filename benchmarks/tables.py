@@ -62,6 +62,10 @@ def conditions(run: Results) -> str:
     return f"Software: {versions}." + f" Ceilings: {ceilings}." * bool(ceilings)
 
 
+def stamps(rows: Iterable[Row]) -> str:
+    return " and ".join(dict.fromkeys(f"on {r['date']} at commit `{r['commit']}`" for r in rows))
+
+
 def figure(run: Results, name: str, link: str = "") -> str:
     """Show a figure, or with `link`, link to it under that text."""
     text = f"[{link}]" if link else f"![{name} on {run['gpu']}]"
@@ -103,7 +107,7 @@ def _operator(run: Results, op: str) -> list[str]:
 
     return [
         f"### `{op}`",
-        f"Measured on {rows[0]['date']} at commit `{rows[0]['commit']}`.",
+        f"Measured {stamps(rows)}.",
         "\n".join(calls),
         figure(run, op),
         _cases(headline),
@@ -132,9 +136,7 @@ def _cases(rows: list[Row]) -> str:
     lines = [
         [
             row["case"] if row["cold"] else row["case"] + " *",
-            f"{row['us']:.1f}",
-            f"{row['ceiling_share']:.0%}",
-            *(rival_cell(row, name) for name in rivals),
+            *time_cells(row, rivals),
             " / ".join(f"{row['eager_us'][s]:.0f}" if s in row["eager_us"] else "-" for s in sides),
             " / ".join(f"{row['error'][s]:.3g}" if s in row["error"] else "-" for s in sides),
         ]
@@ -149,7 +151,12 @@ def _cases(rows: list[Row]) -> str:
     return table(header, lines)
 
 
-def rival_cell(row: Row, name: str) -> str:
+def time_cells(row: Row, rivals: Iterable[str]) -> list[str]:
+    """Return our time, our share of the ceiling, and each rival's time."""
+    return [f"{row['us']:.1f}", f"{row['ceiling_share']:.0%}", *(_rival(row, n) for n in rivals)]
+
+
+def _rival(row: Row, name: str) -> str:
     ratio = data.speed_up(row, name)
 
     return "-" if ratio is None else f"{row['rivals'][name]:.1f} ({ratio:.2f}x)"

@@ -33,8 +33,7 @@ def main() -> int:
     names, logs, failed = list(dict.fromkeys(chosen.model or MODELS)), chosen.output / "logs", []
     logs.mkdir(parents=True, exist_ok=True)
     stamp = machine.stamp(chosen.commit)
-    run: results.Results = machine.identify() | stamp
-    run |= {name: [] for name in results.SECTIONS}
+    run = results.begin(machine.identify() | stamp)
     print(f"== Starting {2 * len(names)} engines, which takes minutes. Logs: {logs}", flush=True)
 
     with (
