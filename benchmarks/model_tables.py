@@ -7,9 +7,10 @@ from benchmarks.results import Results
 from benchmarks.tables import table
 
 _THROUGHPUT = """\
-Tokens a second are the median of rounds in which the two engines take turns, with the second
-slowest and second fastest round in brackets. "GPU time" is stock's time with a kernel running over
-ours. "GPU busy" is that time's share of our wall clock: where it is low, the host sets the pace."""
+Tokens a second are the median of rounds in which the engines take turns, with the second slowest
+and second fastest round in brackets. "Control" is the speed-up of a second stock engine, and so is
+noise. "GPU time" is stock's time with a kernel running over ours. "GPU busy" is that time's share
+of our wall clock: where it is low, the host sets the pace."""
 _AGREEMENT = """\
 Each figure is the mean absolute difference from the log-probabilities of stock vLLM's prefill on
 the same tokens. Stock vLLM's own decode shows how far rounding alone moves them."""
@@ -39,15 +40,19 @@ def _engine(run: Results) -> list[str]:
         for title, load in row["workloads"].items():
             rates, busy = load["tokens_per_second"], load["busy_us_per_token"]
             cells = [
-                "{:.0f} ({:.0f} to {:.0f})".format(rates[s], *load["spread"][s]) for s in rates
+                "{:.0f} ({:.0f} to {:.0f})".format(rates[s], *load["spread"][s])
+                for s in ("stock", "ours")
             ]
-            ratios = rates["ours"] / rates["stock"], busy["stock"] / busy["ours"]
+            cells += [
+                f"{rates[s] / rates['stock']:.3f}x" if s in rates else ""
+                for s in ("ours", "control")
+            ]
             share = f"{busy['ours'] * rates['ours'] / 1e6:.0%}"
-            speeds.append([name, title, *cells, *(f"{ratio:.2f}x" for ratio in ratios), share])
+            speeds.append([name, title, *cells, f"{busy['stock'] / busy['ours']:.3f}x", share])
             kernels = sorted(load["our_kernels"]["ours"].items(), key=lambda item: -item[1])
             profiles.append([name, title, ", ".join(f"`{k}` {part:.1%}" for k, part in kernels)])
 
-    sides = ["stock, tokens/s", "plugin, tokens/s", "speed-up", "GPU time", "GPU busy"]
+    sides = ["stock, tokens/s", "plugin, tokens/s", "speed-up", "control", "GPU time", "GPU busy"]
     distances = ["our prefill", "our decode", "stock's decode", "their standard deviation"]
 
     return [

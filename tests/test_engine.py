@@ -2,9 +2,11 @@
 
 import importlib.util
 import sys
+import types
 
 import pytest
 import torch
+import triton
 
 from benchmarks import machine, results
 from benchmarks.engine import __main__ as engine
@@ -33,6 +35,9 @@ def plugin(monkeypatch, tmp_path):
 
     monkeypatch.setattr(Worker, "call", call)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(total_memory=85e9)
+    )
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: True)
     monkeypatch.setattr(machine, "identify", lambda: {"gpu": "X", "versions": {"vllm": "0"}})
     monkeypatch.setattr(sys, "argv", ["engine", "--model=Qwen3-Next", f"--output={tmp_path}"])
@@ -43,7 +48,7 @@ def plugin(monkeypatch, tmp_path):
 @pytest.mark.usefixtures("plugin")
 def test_a_good_run_is_tabled_and_drawn(tmp_path):
     assert engine.main() == 0
-    assert (tmp_path / "models.md").read_text().count("| 2.00x | 2.00x | 100% |") == 4
+    assert (tmp_path / "models.md").read_text().count("| 2.000x | 1.000x | 2.000x | 100% |") == 4
     assert (tmp_path / "figures/engine-x.png").exists()
 
 
@@ -56,6 +61,40 @@ def test_a_wrong_or_idle_plugin_fails_the_run(change, reason, plugin, tmp_path):
 
     assert engine.main() == 1
     assert reason in results.load_all(tmp_path, "engine")[0]["failures"][0]["reason"]
+
+
+@pytest.mark.parametrize(("gigabytes", "sizes"), [(10, [1, 1, 1, 1]), (80, [2, 2]), (500, [4])])
+def test_models_start_together_as_far_as_they_fit(gigabytes, sizes):
+    batches = engine._batches(models.MODELS, gigabytes)
+
+    assert [len(batch) for batch in batches] == sizes
+    assert [name for batch in batches for name in batch] == list(models.MODELS)
+
+
+def test_an_engine_adopts_the_autotuners_choices(monkeypatch):
+    @triton.autotune([triton.Config({}, num_warps=warps) for warps in (1, 2)], key=[])
+    @triton.jit
+    def tuned():
+        pass
+
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    tuned.cache[64,] = tuned.configs[1]
+    chosen = side.choices()
+    tuned.cache[64,] = tuned.configs[0]
+    side.adopt(chosen)
+
+    assert tuned.cache[64,].num_warps == 2
+
+
+def test_layers_share_their_experts_and_nothing_else():
+    def layer():
+        return torch.nn.ParameterDict({name: torch.randn(8) for name in ("w2_weight", "router")})
+
+    with models.share_experts():
+        first, second = layer(), layer()
+
+    assert first.w2_weight.data_ptr() == second.w2_weight.data_ptr() != layer().w2_weight.data_ptr()
+    assert first.router.data_ptr() != second.router.data_ptr()
 
 
 def test_weights_follow_from_their_names():

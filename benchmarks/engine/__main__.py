@@ -7,6 +7,7 @@ import importlib.util
 import re
 import statistics
 import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,63 +24,93 @@ _ROUNDS = 7
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engine", description=__doc__)
-    parser.add_argument("--model", choices=MODELS, action="append", help="default: all at once")
+    parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
     options.add_common(parser, timeout=900)
     chosen = options.checked(parser, parser.parse_args())
 
     if not (torch.cuda.is_available() and importlib.util.find_spec("vllm")):
         parser.error("this needs a GPU and vLLM")
 
-    names, logs, failed = list(dict.fromkeys(chosen.model or MODELS)), chosen.output / "logs", []
+    logs, stamp = chosen.output / "logs", machine.stamp(chosen.commit)
     logs.mkdir(parents=True, exist_ok=True)
-    stamp = machine.stamp(chosen.commit)
     run = results.begin(machine.identify() | stamp)
-    print(f"== Starting {2 * len(names)} engines, which takes minutes. Logs: {logs}", flush=True)
+    memory = torch.cuda.get_device_properties("cuda").total_memory
 
-    with (
-        concurrent.futures.ThreadPoolExecutor(2 * len(names)) as pool,
-        contextlib.ExitStack() as up,
-    ):
-        workers = {
-            name: {s: up.enter_context(contextlib.closing(Worker(chosen.timeout))) for s in SIDES}
-            for name in names
-        }
-        starts = {
-            (name, s): pool.submit(
-                worker.call, side.start, name, SIDES[s], logs / f"{name}-{s}.log"
-            )
-            for name in names
-            for s, worker in workers[name].items()
-        }
-        concurrent.futures.wait(starts.values())
+    for names in _batches(dict.fromkeys(chosen.model or MODELS), 0.95 * memory / 1e9):
+        print(f"== Starting {', '.join(names)}, which takes minutes. Logs: {logs}", flush=True)
 
-        for name in names:
-            try:
-                for s in SIDES:
-                    starts[name, s].result()
+        with _engines(names, logs, chosen.timeout) as started:
+            for name in names:
+                try:
+                    run["rows"].append(_compare(name, started(name), logs) | stamp)
+                except WorkerError as error:
+                    run["failures"].append({"op": name, "case": "engine", "reason": str(error)})
 
-                run["rows"].append(_compare(name, workers[name], logs) | stamp)
-            except WorkerError as error:
-                run["failures"].append({"op": name, "case": "engine", "reason": str(error)})
-                failed.append(f"{name} ({error})")
-
-            results.save(run, chosen.output, "engine")
+                results.save(run, chosen.output, "engine")
 
     report.write_folder(chosen.output)
+    failed = [f"{row['op']} ({row['reason']})" for row in run["failures"]]
     print(f"FAILED: {'; '.join(failed)}" if failed else "All checks passed.")
 
     return 1 if failed else 0
 
 
+def _sides(name: str) -> dict[str, str]:
+    return SIDES | ({"control": SIDES["stock"]} if MODELS[name].control else {})
+
+
+def _batches(names: Iterable[str], gigabytes: float) -> list[list[str]]:
+    """Group the models whose engines fit on the GPU together."""
+    batches: list[list[str]] = []
+
+    for name in names:
+        joined = [*batches[-1], name] if batches else []
+
+        if joined and sum(MODELS[n].gigabytes * len(_sides(n)) for n in joined) <= gigabytes:
+            batches[-1] = joined
+        else:
+            batches.append([name])
+
+    return batches
+
+
+@contextlib.contextmanager
+def _engines(
+    names: list[str], logs: Path, timeout: float
+) -> Iterator[Callable[[str], dict[str, Worker]]]:
+    """Start the engines side by side. The function gives a model's, or raises what stopped one."""
+
+    def start(name: str, s: str) -> Worker:
+        workers[name, s].call(side.start, name, _sides(name)[s], logs / f"{name}-{s}.log")
+
+        return workers[name, s]
+
+    workers = {(name, s): Worker(timeout) for name in names for s in _sides(name)}
+
+    with concurrent.futures.ThreadPoolExecutor(len(workers)) as pool, contextlib.ExitStack() as up:
+        for worker in workers.values():
+            up.callback(worker.close)
+
+        starts = {key: pool.submit(start, *key) for key in workers}
+        concurrent.futures.wait(starts.values())
+
+        yield lambda name: {s: starts[name, s].result() for s in _sides(name)}
+
+
 def _compare(name: str, workers: dict[str, Worker], logs: Path) -> dict[str, Any]:
+    choices = workers["stock"].call(side.choices)
+
+    for worker in workers.values():
+        worker.call(side.adopt, choices)
+
     agreement = _agreement(workers["stock"], workers["ours"])
     print(f"{name}: log-probabilities {agreement}", flush=True)
     workloads = {title: _throughput(workers, w) for title, w in side.WORKLOADS.items()}
 
     # The profiler comes last, since it slows later launches.
     for title, workload in side.WORKLOADS.items():
-        for s, worker in workers.items():
-            busy, kernels = worker.call(side.profile, workload)
+        for s in SIDES:
+            busy, kernels = workers[s].call(side.profile, workload)
             workloads[title]["busy_us_per_token"][s] = round(busy * 1e6 / workload.tokens, 3)
             workloads[title]["our_kernels"][s] = _ours_among(kernels, busy)
 

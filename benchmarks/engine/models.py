@@ -1,4 +1,4 @@
-"""Models of full width and few layers, and the seeded weights that both sides give them."""
+"""Models of full width, and the seeded weights that every engine gives them."""
 
 import json
 import math
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 VOCABULARY = 4096
 
@@ -33,7 +34,10 @@ class Model(NamedTuple):
     changes: dict[str, Any]  # To the defaults there, which are the real model's.
     quantization: dict[str, Any]
     kernels: tuple[str, ...]  # Ours, which a profile must show.
+    gigabytes: int  # Of GPU memory for one engine, cache included.
     cache_bytes: int = 1 << 30
+    shares_experts: bool = False  # Between its layers, which then take little memory.
+    control: bool = False  # Whether the gain is so small that it needs a second stock engine.
 
     def write_config(self, folder: Path) -> None:
         import transformers
@@ -47,36 +51,58 @@ class Model(NamedTuple):
         (folder / "config.json").write_text(json.dumps(config))
 
 
+def _qwen3_next(layers: int, gigabytes: int, cache_bytes: int) -> Model:
+    narrow = [f"model.layers.{i}.linear_attn.in_proj_ba" for i in range(layers)]
+
+    return Model(
+        "Qwen3Next",
+        {"num_hidden_layers": layers},
+        FP8 | {"modules_to_not_convert": narrow},
+        ("fp8_block_gemm", "fp8_quant_per_group", "rms_norm_gated"),
+        gigabytes,
+        cache_bytes,
+        shares_experts=True,
+        control=True,
+    )
+
+
+# All but the last are deep enough that the GPU sets the pace, and not vLLM's Python.
 MODELS = {
     "gpt-oss-20b": Model(
         "GptOss",
-        {"num_hidden_layers": 12, "num_local_experts": 32},
+        {"num_hidden_layers": 24, "num_local_experts": 32},
         {"quant_method": "mxfp4", "modules_to_not_convert": []},
         ("mxfp4_grouped_gemm", "sort_routes", "sum_routes"),
+        gigabytes=19,
+        cache_bytes=3 << 29,
     ),
     # Its layers are all of the dense kind, since FP8 experts are vLLM's on both sides.
     "DeepSeek-V3": Model(
         "DeepseekV3",
         {
-            "num_hidden_layers": 8,
-            "first_k_dense_replace": 8,
+            "num_hidden_layers": 20,
+            "first_k_dense_replace": 20,
             "max_position_embeddings": 163840,
             "rope_parameters": _DEEPSEEK_ROPE,
         },
         FP8,
         ("fp8_block_gemm", "fp8_quant_per_group", "mla_rope_cache"),
+        gigabytes=19,
     ),
-    "Qwen3-Next": Model(
-        "Qwen3Next",
-        {"num_hidden_layers": 4},
-        FP8
-        | {
-            "modules_to_not_convert": [f"model.layers.{i}.linear_attn.in_proj_ba" for i in range(3)]
-        },
-        ("fp8_block_gemm", "fp8_quant_per_group", "rms_norm_gated"),
-        cache_bytes=2 << 30,
-    ),
+    "Qwen3-Next": _qwen3_next(32, gigabytes=14, cache_bytes=5 << 30),
+    "Qwen3-Next-short": _qwen3_next(4, gigabytes=8, cache_bytes=1 << 30),
 }
+
+
+def share_experts() -> RemovableHandle:
+    """Until the result is removed, every new layer gets the first one's expert weights."""
+    first: dict[str, torch.Tensor] = {}
+
+    def share(_: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+        if name.startswith(("w13_", "w2_")):
+            parameter.data = first.setdefault(name, parameter.data)
+
+    return torch.nn.modules.module.register_module_parameter_registration_hook(share)
 
 
 @torch.no_grad()

@@ -1,6 +1,8 @@
 """One engine, with or without the plugin. Its functions run in a worker process of its own."""
 
 import collections
+import contextlib
+import gc
 import importlib.metadata
 import importlib.util
 import os
@@ -10,11 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from triton.runtime import Autotuner
 
 import ntops_quant_vllm
 from benchmarks.engine import models
 
 Tokens = list[list[int]]
+Choices = dict[str, dict[Any, int]]  # By kernel and its key, the number of a configuration.
 
 
 class Workload(NamedTuple):
@@ -60,12 +64,18 @@ def start(name: str, operators: str, log: Path) -> None:
     if not importlib.metadata.entry_points(group="vllm.general_plugins", name="ntops_quant"):
         ntops_quant_vllm.register()
 
+    building = contextlib.ExitStack()
+
     @register_model_loader("seeded")
     class Loader(DummyModelLoader):
         def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+            building.close()
             models.fill(model)
 
     model, counts = models.MODELS[name], [w.requests for w in WORKLOADS.values() if w.output > 1]
+
+    if model.shares_experts:
+        building.enter_context(models.share_experts())
 
     with tempfile.TemporaryDirectory() as folder:
         model.write_config(Path(folder))
@@ -88,6 +98,29 @@ def start(name: str, operators: str, log: Path) -> None:
 
     score(continuations()[0])
     torch.cuda.empty_cache()
+
+
+def choices() -> Choices:
+    """Return what Triton's autotuner has chosen for vLLM's own kernels."""
+    return {
+        name: {key: tuner.configs.index(c) for key, c in tuner.cache.items() if c in tuner.configs}
+        for name, tuner in _autotuners().items()
+    }
+
+
+def adopt(chosen: Choices) -> None:
+    """Take another engine's choices: engines that tune at the same time disturb each other."""
+    for name, tuner in _autotuners().items():
+        tuner.cache |= {key: tuner.configs[i] for key, i in chosen.get(name, {}).items()}
+
+
+def _autotuners() -> dict[str, Any]:
+    # vLLM freezes its heap, which hides it from this search.
+    gc.unfreeze()
+    tuners = [item for item in gc.get_objects() if type(item) is Autotuner]
+    gc.freeze()
+
+    return {f"{t.base_fn.__module__}.{t.base_fn.__name__}": t for t in tuners}
 
 
 def seconds(workload: Workload) -> float:
