@@ -56,7 +56,7 @@ ABLATIONS: dict[str, dict[str, Ablation]] = {
         "no split of K": _changed(tuning, "fp8_block_gemm", splits=1),
         "no TMA": lambda: replaced(runtime, "fits_descriptor", lambda _: False),
         "one half to a tile": _changed(tuning, "fp8_block_gemm", halves=1),
-        "no resident programs": _changed(tuning, "fp8_block_gemm", persistent=False),
+        "always resident": _changed(tuning, "fp8_block_gemm", persistent=True),
     },
     "rms_norm_gated": {
         "one group to a program": _changed(tuning, "rms_norm_gated", block_rows=1),

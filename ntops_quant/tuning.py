@@ -163,8 +163,11 @@ def _fp8_tma(m: int, n: int, steps: int, may_split: bool, processors: int) -> Fp
 
     # Two programs must fit an SM's shared memory, unless each has an SM to itself.
     alone = count(halves, block_n, splits) <= processors
-    persistent = count(halves, block_n, splits) > 2 * processors
     stages = 3 if halves == 2 else 6 if alone or block_n == 64 else 4
+
+    # The plain grid is the faster one, until a wave of it spans under four columns of tiles.
+    tall = 4 * _cdiv(m, 64 * halves) > 2 * processors
+    persistent = tall and count(halves, block_n, splits) > 2 * processors
 
     return Fp8TmaTiles(
         64, block_n, halves, 8, splits, warps=4, stages=stages, persistent=persistent

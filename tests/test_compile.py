@@ -147,7 +147,7 @@ def fp8_kind(m, n):
 
 @pytest.mark.parametrize(
     ("m", "n"),
-    {fp8_kind(m, n): (m, n) for n in (24576, 2112) for m in range(4096, 0, -16)}.values(),
+    {fp8_kind(m, n): (m, n) for n in (24576, 2112) for m in range(9216, 0, -16)}.values(),
 )
 def test_fp8_gemm_is_on_fp8_tensor_cores(m, n):
     code = compiled(lambda: linear(m, n))[0]

@@ -63,6 +63,7 @@ def test_ragged_sizes(m, n, k):
         (16, 64, 2176, 132, {"splits": 4}),
         (70, 40, 2320, 132, {"splits": 4, "block_n": 64}),
         (100, 250, 400, 4, {"halves": 1, "block_n": 128}),
+        (256, 1024, 144, 4, {"halves": 2, "persistent": False}),
         (1100, 200, 144, 2, {"halves": 2, "persistent": True}),
     ],
 )
@@ -183,7 +184,7 @@ def test_empty_result(m, n):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("m", [1, 17, 64, 100, 257, 777, 4099])
+@pytest.mark.parametrize("m", [1, 17, 64, 100, 257, 777, 4099, 9001])
 @pytest.mark.parametrize(("n", "k"), [(576, 7168), (7168, 2048)])
 def test_model_sizes_are_right_and_repeatable(m, n, k):
     arguments = make(m, n, k, bias=randn(n))
