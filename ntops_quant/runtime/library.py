@@ -49,6 +49,8 @@ class Op:
             for parameter in signature.parameters.values()
             if parameter.name != "out" or "out" in written
         ]
+        plain = all(len(parameter.types) == 1 for parameter in self._parameters)
+        self._names = [parameter.name for parameter in self._parameters] if plain else None
         single = signature.return_annotation is torch.Tensor
         self._returns = "()" if written else "Tensor" if single else "Tensor[]"
         declared = [
@@ -93,6 +95,9 @@ class Op:
         return flat
 
     def _unflatten(self, flat: Sequence[Any]) -> dict[str, Any]:
+        if self._names is not None:
+            return dict(zip(self._names, flat, strict=True))
+
         values, arguments = iter(flat), {}
 
         for parameter in self._parameters:
