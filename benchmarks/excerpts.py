@@ -3,6 +3,7 @@
 What stands from there to `<!-- end -->` is rewritten from the results.
 """
 
+import itertools
 import re
 import statistics
 from collections.abc import Callable, Sequence
@@ -24,7 +25,10 @@ def refreshed(page: str, runs: Sequence[Results]) -> str:
             measured = (
                 (run, [op for op in block[3].split() if data.rows_of(run, op)]) for run in runs
             )
-            text = "\n\n".join(_EXCERPTS[block[2]](run, ops) for run, ops in measured if ops)
+            parts = (_EXCERPTS[block[2]](run, ops).split("\n\n") for run, ops in measured if ops)
+
+            # What is the same on every GPU stands once.
+            text = "\n\n".join(dict.fromkeys(itertools.chain(*parts)))
 
         return f"{block[1]}{text}\n{block[4]}"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from benchmarks import tables
+from benchmarks import results, tables
 from benchmarks.results import Results
 from benchmarks.tables import table
 
@@ -31,7 +31,7 @@ def document(engines: Sequence[Results], perplexities: Sequence[Results], note: 
 def _engine(run: Results) -> list[str]:
     speeds, agreements, profiles = [], [], []
 
-    for row in run["rows"]:
+    for row in results.models(run):
         name, figures = f"{row['op']}, {row['layers']} layers", row["agreement"]
         agreements.append(
             [name, *(f"{figures[key]:.3f}" for key in ("prefill", "decode", "stock", "spread"))]

@@ -1,6 +1,7 @@
 """Draws results."""
 
 import itertools
+import math
 import re
 from pathlib import Path
 
@@ -29,24 +30,26 @@ def draw(run: Results, folder: Path, note: str = "") -> None:
 
 
 def draw_engine(run: Results, folder: Path) -> None:
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure = Figure(figsize=(13, 4), layout="constrained")
     figure.suptitle(f"The plugin against stock vLLM {run['versions']['vllm']} on {run['gpu']}")
     panels = figure.subplots(1, len(run["rows"]), sharey=True, squeeze=False)[0]
 
-    for axes, row in zip(panels, run["rows"], strict=True):
-        ratios, whiskers = [], []
+    for axes, row in zip(panels, data.models(run), strict=True):
+        ratios, whiskers, controls = [], [], []
 
         for load in row["workloads"].values():
             rates = load["tokens_per_second"]
             (low, high), (our_low, our_high) = load["spread"]["stock"], load["spread"]["ours"]
             ratios.append(ratio := rates["ours"] / rates["stock"])
             whiskers.append((ratio - our_low / high, our_high / low - ratio))
+            controls.append(rates.get("control", math.nan) / rates["stock"])
 
         names = [title.replace(", ", "\n") for title in row["workloads"]]
         bars = axes.bar(
             names, ratios, 0.6, yerr=list(zip(*whiskers, strict=True)), color=_COLOURS[0]
         )
         axes.bar_label(bars, fmt="%.2f", fontsize=8, padding=4, bbox=_LABEL_GROUND)
+        axes.plot([i + 0.2 for i in range(len(names))], controls, "D", color=_COLOURS[1], ms=5)
         axes.axhline(1, color="black", linestyle="--", linewidth=1)
         axes.set_title(f"{row['op']}, {row['layers']} layers", loc="left", fontsize=10)
         axes.set_xlabel("workload")
@@ -54,7 +57,10 @@ def draw_engine(run: Results, folder: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         axes.margins(y=0.12)
 
-    panels[0].set_ylabel("Tokens a second, plugin / stock\n(whiskers: spread; dashed line: parity)")
+    panels[0].set_ylabel("Tokens a second, plugin / stock")
+    figure.supxlabel(
+        "whiskers: spread; dashed line: parity; diamonds: a second stock engine", size=9
+    )
     folder.mkdir(parents=True, exist_ok=True)
     figure.savefig(folder / f"engine-{data.slug(run['gpu'])}.png", dpi=100)
 

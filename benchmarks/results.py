@@ -80,6 +80,10 @@ def operators(results: Results) -> list[str]:
     return list(dict.fromkeys(row["op"] for row in rows))
 
 
+def models(results: Results) -> list[Row]:
+    return sorted(results["rows"], key=lambda row: row["op"].lower())
+
+
 def rows_of(results: Results, op: str, section: str = "rows") -> list[Row]:
     return [row for row in results[section] if row["op"] == op]
 

@@ -40,3 +40,12 @@ def test_the_index_and_the_reports_leave_nothing_out():
 
     assert [task for task in options.TASKS if f"bench_{task}.py" not in index] == []
     assert [op for run in RUNS for op in results.operators(run) if f"`{op}`" not in text] == []
+
+
+@pytest.mark.parametrize("model", ["gpt-oss-20b", "DeepSeek-V3"])
+def test_the_readme_has_the_engines_range(model):
+    (row,) = (row for run in ENGINES if "H100" in run["gpu"] for row in results.rows_of(run, model))
+    rates = [load["tokens_per_second"] for load in row["workloads"].values()]
+    ratios = [rate["ours"] / rate["stock"] for rate in rates]
+
+    assert f"{min(ratios):.2f} to {max(ratios):.2f}" in (options.ROOT / "README.md").read_text()

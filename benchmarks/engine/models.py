@@ -66,7 +66,7 @@ def _qwen3_next(layers: int, gigabytes: int, cache_bytes: int) -> Model:
     )
 
 
-# All but the last are deep enough that the GPU sets the pace, and not vLLM's Python.
+# All but the last are deep enough that the GPU sets the pace of decoding, and not vLLM's Python.
 MODELS = {
     "gpt-oss-20b": Model(
         "GptOss",
