@@ -7,7 +7,7 @@ import importlib.util
 import re
 import statistics
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +39,11 @@ def main() -> int:
     for names in _batches(dict.fromkeys(chosen.model or MODELS), 0.95 * memory / 1e9):
         print(f"== Starting {', '.join(names)}, which takes minutes. Logs: {logs}", flush=True)
 
-        with _engines(names, logs, chosen.timeout) as started:
+        with _engines(names, logs, chosen.timeout) as starts:
             for name in names:
                 try:
-                    run["rows"].append(_compare(name, started(name), logs) | stamp)
+                    workers = {s: starts[name, s].result() for s in _sides(name)}
+                    run["rows"].append(_compare(name, workers, logs) | stamp)
                 except WorkerError as error:
                     run["failures"].append({"op": name, "case": "engine", "reason": str(error)})
 
@@ -77,8 +78,8 @@ def _batches(names: Iterable[str], gigabytes: float) -> list[list[str]]:
 @contextlib.contextmanager
 def _engines(
     names: list[str], logs: Path, timeout: float
-) -> Iterator[Callable[[str], dict[str, Worker]]]:
-    """Start the engines side by side. The function gives a model's, or raises what stopped one."""
+) -> Iterator[dict[tuple[str, str], concurrent.futures.Future[Worker]]]:
+    """Start the engines side by side. Yield how each start ended, by model and side."""
 
     def start(name: str, s: str) -> Worker:
         workers[name, s].call(side.start, name, _sides(name)[s], logs / f"{name}-{s}.log")
@@ -94,7 +95,7 @@ def _engines(
         starts = {key: pool.submit(start, *key) for key in workers}
         concurrent.futures.wait(starts.values())
 
-        yield lambda name: {s: starts[name, s].result() for s in _sides(name)}
+        yield starts
 
 
 def _compare(name: str, workers: dict[str, Worker], logs: Path) -> dict[str, Any]:

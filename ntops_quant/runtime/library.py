@@ -30,6 +30,11 @@ class Parameter(typing.NamedTuple):
     types: tuple[str, ...]  # A tensor-or-number has two in the schema, and so has a `packed` class.
     packed: Any = None  # A class with `as_tensors` and `from_tensors`.
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """One for each of its `types`."""
+        return (self.name, f"{self.name}_numbers")[: len(self.types)]
+
 
 class Op:
     """One overload. It returns nothing if it has `written` parameters."""
@@ -49,15 +54,14 @@ class Op:
             for parameter in signature.parameters.values()
             if parameter.name != "out" or "out" in written
         ]
-        plain = all(len(parameter.types) == 1 for parameter in self._parameters)
-        self._names = [parameter.name for parameter in self._parameters] if plain else None
+        self._names = [slot for p in self._parameters for slot in p.names]
+        self._doubled = [p for p in self._parameters if len(p.types) == 2]
         single = signature.return_annotation is torch.Tensor
         self._returns = "()" if written else "Tensor" if single else "Tensor[]"
         declared = [
-            f"{kind.replace('Tensor', f'Tensor(a{place}!)') if p.name in written else kind}"
-            f" {p.name}{'_numbers' * nth}"
+            f"{kind.replace('Tensor', f'Tensor(a{place}!)') if p.name in written else kind} {slot}"
             for place, p in enumerate(self._parameters)
-            for nth, kind in enumerate(p.types)
+            for slot, kind in zip(p.names, p.types, strict=True)
         ]
         _LIBRARY.define(f"{name}({', '.join(declared)}) -> {self._returns}")
         _LIBRARY.impl(name, self._real, "CompositeExplicitAutograd")
@@ -95,18 +99,15 @@ class Op:
         return flat
 
     def _unflatten(self, flat: Sequence[Any]) -> dict[str, Any]:
-        if self._names is not None:
-            return dict(zip(self._names, flat, strict=True))
+        arguments = dict(zip(self._names, flat, strict=True))
 
-        values, arguments = iter(flat), {}
-
-        for parameter in self._parameters:
-            first, *rest = (next(values) for _ in parameter.types)
+        for parameter in self._doubled:
+            first, second = map(arguments.pop, parameter.names)
 
             if parameter.packed is not None:
-                first = parameter.packed.from_tensors(first, *rest)
+                first = parameter.packed.from_tensors(first, second)
 
-            arguments[parameter.name] = rest[0] if rest and first is None else first
+            arguments[parameter.name] = second if first is None else first
 
         return arguments
 
