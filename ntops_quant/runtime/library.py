@@ -1,5 +1,6 @@
 """Registers a wrapper as `torch.ops.ntops_quant.<name>`, with a schema made from its signature."""
 
+import contextlib
 import inspect
 import typing
 from collections.abc import Callable, Sequence
@@ -112,8 +113,8 @@ class Op:
         return arguments
 
     def _real(self, *flat: Any) -> Any:
-        # Autograd has been dealt with by now.
-        with torch.no_grad():
+        # Autograd has been dealt with by now. `no_grad` would take a tenth of an inference call.
+        with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
             return self._results(self._run(**self._unflatten(flat)), flat)
 
     def _fake(self, *flat: Any) -> Any:
