@@ -13,6 +13,7 @@ import vllm
 from vllm.compilation.counter import compilation_counter
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import mla_attention
+from vllm.model_executor.layers.fused_moe.utils import moe_kernel_quantize_input
 from vllm.model_executor.layers.layernorm import RMSNormGated
 from vllm.model_executor.layers.mamba.mamba_mixer2 import Mixer2RMSNormGated
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
@@ -140,6 +141,16 @@ def test_deep_gemm_multiplies_only_many_rows(rows, monkeypatch):
 
     assert calls == ([((1, 36), True)] if rows > 32 else [])
     assert distance(got, reference.fp8_linear(x, *weight, bias=bias, pow2_scale=True)) < 2**-7
+
+
+def test_fp8_experts_get_our_cast(log):
+    x = randn(5, 256)
+    got = moe_kernel_quantize_input(x, None, torch.float8_e4m3fn, False, [128, 128])
+
+    for ours, want in zip(got, reference.fp8_quant_per_group(x), strict=True):
+        assert_same_bits(ours, want)
+
+    assert host.RANK or log == ["ntops_quant serves FP8 experts' casts with fp8_quant_per_group"]
 
 
 @pytest.mark.parametrize(("cache_dtype", "traced"), [("auto", True), ("fp8", False)])

@@ -26,6 +26,7 @@ OPERATORS = {
         f"{_KERNELS}:_POSSIBLE_FP8_BLOCK_KERNELS",
         f"{_KERNELS}:Fp8BlockScaledMMLinearKernel.apply_weights",
     ),
+    "fp8_quant_per_group": ("cast", f"{_LAYERS}.fused_moe.utils:per_token_group_quant_fp8"),
     "rms_norm_gated": (
         "norm",
         f"{_LAYERS}.layernorm:RMSNormGated.register_oot",
