@@ -19,7 +19,6 @@ from benchmarks.engine.models import MODELS
 from benchmarks.worker import Worker, WorkerError
 
 SIDES = {"stock": "", "ours": "all"}
-_ROUNDS = 7
 
 
 def main() -> int:
@@ -106,7 +105,8 @@ def _compare(name: str, workers: dict[str, Worker], logs: Path) -> dict[str, Any
 
     agreement = _agreement(workers["stock"], workers["ours"])
     print(f"{name}: log-probabilities {agreement}", flush=True)
-    workloads = {title: _throughput(workers, w) for title, w in side.WORKLOADS.items()}
+    rounds = MODELS[name].rounds
+    workloads = {title: _throughput(workers, w, rounds) for title, w in side.WORKLOADS.items()}
 
     # The profiler comes last, since it slows later launches.
     for title, workload in side.WORKLOADS.items():
@@ -156,8 +156,8 @@ def _agreement(stock: Worker, ours: Worker) -> dict[str, float]:
     return {name: round(value, 4) for name, value in figures.items()}
 
 
-def _throughput(workers: dict[str, Worker], workload: side.Workload) -> dict[str, Any]:
-    rounds = [[w.call(side.seconds, workload) for w in workers.values()] for _ in range(_ROUNDS)]
+def _throughput(workers: dict[str, Worker], workload: side.Workload, count: int) -> dict[str, Any]:
+    rounds = [[w.call(side.seconds, workload) for w in workers.values()] for _ in range(count)]
     rates = {
         s: sorted(round(workload.tokens / time, 1) for time in times)
         for s, times in zip(workers, zip(*rounds, strict=True), strict=True)

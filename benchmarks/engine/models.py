@@ -38,6 +38,7 @@ class Model(NamedTuple):
     cache_bytes: int = 1 << 30
     shares_experts: bool = False  # Between its layers, which then take little memory.
     control: bool = False  # Whether the gain is so small that it needs a second stock engine.
+    rounds: int = 7
 
     def write_config(self, folder: Path) -> None:
         import transformers
@@ -63,6 +64,7 @@ def _qwen3_next(layers: int, gigabytes: int, cache_bytes: int) -> Model:
         cache_bytes,
         shares_experts=True,
         control=True,
+        rounds=21,
     )
 
 
