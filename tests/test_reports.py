@@ -42,7 +42,7 @@ def test_the_index_and_the_reports_leave_nothing_out():
     assert [op for run in RUNS for op in results.operators(run) if f"`{op}`" not in text] == []
 
 
-@pytest.mark.parametrize("model", ["gpt-oss-20b", "DeepSeek-V3"])
+@pytest.mark.parametrize("model", ["gpt-oss-20b", "DeepSeek-V3", "Qwen3-Next"])
 def test_the_readme_has_the_engines_range(model):
     (row,) = (row for run in ENGINES if "H100" in run["gpu"] for row in results.rows_of(run, model))
     rates = [load["tokens_per_second"] for load in row["workloads"].values()]
