@@ -5,6 +5,7 @@ import copy
 import pytest
 
 from benchmarks import excerpts, model_tables, options, report, results, tables
+from benchmarks.engine.models import MODELS
 
 RUNS, ENGINES, PERPLEXITIES = (results.load_all(options.REPORTS, kind) for kind in report.KINDS)
 TASK_REPORTS = [*sorted(options.REPORTS.glob("t?_*.md")), options.REPORTS / "casts.md"]
@@ -42,7 +43,7 @@ def test_the_index_and_the_reports_leave_nothing_out():
     assert [op for run in RUNS for op in results.operators(run) if f"`{op}`" not in text] == []
 
 
-@pytest.mark.parametrize("model", ["gpt-oss-20b", "DeepSeek-V3", "Qwen3-Next"])
+@pytest.mark.parametrize("model", MODELS)
 def test_the_readme_has_the_engines_range(model):
     (row,) = (row for run in ENGINES if "H100" in run["gpu"] for row in results.rows_of(run, model))
     rates = [load["tokens_per_second"] for load in row["workloads"].values()]
