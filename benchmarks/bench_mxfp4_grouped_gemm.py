@@ -52,7 +52,7 @@ class Experts(Case):
             "weights": weights,
             "order": order,
             "x": tokens[order // self.top],
-            "offs": ids.flatten().bincount(minlength=self.experts).cumsum(0).int(),
+            "offs": (ids.reshape(-1, 1) <= torch.arange(self.experts, device=device)).sum(0).int(),
         }
 
     def traffic(self, inputs: Inputs) -> int:

@@ -15,7 +15,7 @@ LAYERS = 2
 
 class Projection:
     def __init__(self, experts: int, n: int, k: int, seed: int, device: torch.device) -> None:
-        generator = torch.Generator(device).manual_seed(seed)
+        generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
         options: dict[str, Any] = {"device": device, "generator": generator}
         self.blocks = torch.randint(256, (experts, n, k // 2), dtype=torch.uint8, **options)
         self.scales = torch.randint(118, 126, (experts, n, k // 32), dtype=torch.uint8, **options)
