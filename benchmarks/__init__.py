@@ -1,1 +1,1 @@
-"""The evaluation: each `bench_<task>.py` lists its `CASES`, and `evaluate.py` runs them."""
+"""The evaluation: `evaluate.py` runs `cases/` through the `harness/`, and writes a `report/`."""

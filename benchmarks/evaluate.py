@@ -10,11 +10,13 @@ from collections.abc import Sequence
 
 import torch
 
-from benchmarks import machine, measure, report, results, tables
-from benchmarks.case import Case
+from benchmarks import report, results
+from benchmarks.harness import machine, measure
+from benchmarks.harness.case import Case
+from benchmarks.harness.worker import Worker, WorkerError
 from benchmarks.options import REPORTS, parse, run_tests
 from benchmarks.remote import client
-from benchmarks.worker import Worker, WorkerError
+from benchmarks.report import tables
 
 NO_VLLM = """\
 vLLM is not installed, so this run gives our times and the ceilings, and no speed-ups. To compare,
@@ -59,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def cases(tasks: Sequence[str], kind: str = "CASES") -> list[Case]:
-    modules = (importlib.import_module(f"benchmarks.bench_{task}") for task in tasks)
+    modules = (importlib.import_module(f"benchmarks.cases.{task}") for task in tasks)
 
     return [case for module in modules for case in getattr(module, kind)]
 
@@ -67,7 +69,7 @@ def cases(tasks: Sequence[str], kind: str = "CASES") -> list[Case]:
 def _test(tasks: Sequence[str]) -> list[str]:
     print(f"== Testing {', '.join(tasks)}", flush=True)
 
-    return ["the tests"] if run_tests([f"tests/test_{task}.py" for task in tasks]) else []
+    return ["the tests"] if run_tests([f"tests/operators/test_{task}.py" for task in tasks]) else []
 
 
 def _check_on_cpu(tasks: Sequence[str]) -> list[str]:

@@ -12,8 +12,8 @@ import sys
 import torch
 
 from benchmarks import evaluate, options
-from benchmarks.case import Case
-from ntops_quant.runtime import offline
+from benchmarks.harness.case import Case
+from ntops_quant.runtime.compiler import offline
 
 RECORD = options.REPORTS / "machine_code.json"
 

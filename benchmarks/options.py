@@ -12,14 +12,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 REPORTS = ROOT / "reports"
 
-# A task has a `benchmarks/bench_<task>.py` and a `tests/test_<task>.py`.
+# A task has a `benchmarks/cases/<task>.py` and a `tests/operators/test_<task>.py`.
 LABELS = {
     "t1": "mxfp4_grouped_gemm",
     "t2": "fp8_block_gemm",
     "t3": "rms_norm_gated",
     "t4": "mla_rope_cache",
 }
-_FOUND = sorted(path.stem.removeprefix("bench_") for path in ROOT.glob("benchmarks/bench_*.py"))
+_FOUND = sorted(path.stem for path in ROOT.glob("benchmarks/cases/[a-z]*.py"))
 TASKS = list(dict.fromkeys([*LABELS.values(), *_FOUND]))
 
 

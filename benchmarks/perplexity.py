@@ -14,8 +14,9 @@ from unittest import mock
 import torch
 
 import ntops_quant
-from benchmarks import machine, options, report, results
-from benchmarks.case import as_tuple
+from benchmarks import options, report, results
+from benchmarks.harness import machine
+from benchmarks.harness.case import as_tuple
 from examples import smollm2
 from ntops_quant import reference
 

@@ -1,6 +1,6 @@
 """Times the neighbours of each case's tiles: `python -m benchmarks.tune TASK`.
 
-It changes nothing. Turn what it finds into a rule in `ntops_quant/tuning.py`.
+It changes nothing. Turn what it finds into a rule in `ntops_quant/tuning/__init__.py`.
 """
 
 import argparse
@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 
-from benchmarks import evaluate, measure, options, timing
-from benchmarks.ablations import replaced
-from benchmarks.case import Case
-from benchmarks.worker import Worker, WorkerError
+from benchmarks import evaluate, options
+from benchmarks.harness import measure, timing
+from benchmarks.harness.ablations import replaced
+from benchmarks.harness.case import Case
+from benchmarks.harness.worker import Worker, WorkerError
 from ntops_quant import tuning
 
 _WATCHDOG = 120  # Seconds.

@@ -26,5 +26,5 @@ fi
 # Graphs and memory statistics need the caching, and the files left out test no further kernel.
 sanitized "$tool" -m pytest -q --tb=short \
   -k 'not (graph or scratch or workspace or dependent_launch)' \
-  --ignore=tests/test_{compile,portable,warm_up,library,docs,evaluate,remote,reports}.py \
-  --ignore=tests/test_{vllm,transformers,example}.py "$@"
+  --ignore=tests/runtime/test_{compile,portable,warm_up,library}.py --ignore=tests/tooling \
+  --ignore=tests/integrations/test_{vllm,transformers,example}.py "$@"

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from ntops_quant.runtime import offline
+from ntops_quant.runtime.compiler import offline
 from ntops_quant.runtime.target import HOPPER
 from tests.support import BF16
 

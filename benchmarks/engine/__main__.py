@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 
-from benchmarks import machine, options, report, results
+from benchmarks import options, report, results
 from benchmarks.engine import side
 from benchmarks.engine.models import MODELS
-from benchmarks.worker import Worker, WorkerError
+from benchmarks.harness import machine
+from benchmarks.harness.worker import Worker, WorkerError
 
 SIDES = {"stock": "", "ours": "all"}
 
@@ -173,7 +174,7 @@ def _throughput(workers: dict[str, Worker], workload: side.Workload, count: int)
 
 def _ours_among(kernels: dict[str, float], busy: float) -> dict[str, float]:
     """Return each of our kernels' share of the time. They are named after their files."""
-    files = [path.stem for path in options.ROOT.glob("ntops_quant/kernels/*.py")]
+    files = [path.stem for path in options.ROOT.glob("ntops_quant/kernels/**/*.py")]
 
     return {
         kernel: round(seconds / busy, 4)

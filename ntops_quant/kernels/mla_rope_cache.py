@@ -9,8 +9,9 @@ import functools
 import ninetoothed.language as ntl
 from ninetoothed import Tensor
 
-from ntops_quant.kernels import codec, rope, scaling
-from ntops_quant.kernels.pair import Pair, constants, indexed
+from ntops_quant.formats import fp8, scaling
+from ntops_quant.kernels.device import rope
+from ntops_quant.language import Pair, constants, indexed
 
 
 def arrangement(
@@ -91,12 +92,12 @@ def application(
         groups = ntl.reshape(values, (4, 128))
         largest = scaling.amax(groups)[:, None]
         scales = scaling.ceil_pow2(ntl.maximum(ntl.div_rn(largest, 448.0), 1e-4))
-        values = ntl.reshape(codec.quantize_fp8(groups, scales, True, "e4m3", native), (1, 512))
+        values = ntl.reshape(fp8.quantize_fp8(groups, scales, True, "e4m3", native), (1, 512))
         cache_scales[entry, 0] = ntl.reshape(scales, (1, 4))
     elif layout != "auto":
-        values = codec.quantize_fp8(values, divisor, False, layout, native)
-        k0 = codec.quantize_fp8(k0, divisor, False, layout, native)
-        k1 = codec.quantize_fp8(k1, divisor, False, layout, native)
+        values = fp8.quantize_fp8(values, divisor, False, layout, native)
+        k0 = fp8.quantize_fp8(k0, divisor, False, layout, native)
+        k1 = fp8.quantize_fp8(k1, divisor, False, layout, native)
 
     cache_latent[entry, 0] = values
     cache_k[entry, 0] = k0

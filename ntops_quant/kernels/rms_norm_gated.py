@@ -10,8 +10,10 @@ import functools
 import ninetoothed.language as ntl
 from ninetoothed import Tensor
 
-from ntops_quant.kernels import activation, codec, groups, scaling
-from ntops_quant.kernels.pair import Pair, constants
+from ntops_quant.formats import fp8, scaling
+from ntops_quant.kernels import groups
+from ntops_quant.kernels.device import activation
+from ntops_quant.language import Pair, constants
 
 
 def arrangement(
@@ -80,8 +82,8 @@ def application(
 
         if quant:
             rounded = ntl.reshape(ntl.cast(h, x.dtype.dtype), y.dtype.shape)
-            factors = codec.fp8_scale(scaling.amax(rounded), 1e-10, "e4m3", pow2)
-            y[i] = codec.quantize_fp8(rounded, factors[:, :, None], True, "e4m3", native)
+            factors = fp8.fp8_scale(scaling.amax(rounded), 1e-10, "e4m3", pow2)
+            y[i] = fp8.quantize_fp8(rounded, factors[:, :, None], True, "e4m3", native)
             scales[i] = scaling.encode_scale(factors, scales.dtype.dtype)
         else:
             y[i] = h

@@ -1,16 +1,16 @@
 """Builds and launches kernels: the only code that knows the toolchain's insides."""
 
-from ntops_quant.runtime import storage
+from ntops_quant.runtime.compiler import storage
 
 storage.import_ninetoothed()
 
-from ntops_quant.runtime.entry import forget_plans, public
-from ntops_quant.runtime.launch import kernel
+from ntops_quant.runtime.compiler.launch import kernel
+from ntops_quant.runtime.compiler.tma import descriptor, fits_descriptor
+from ntops_quant.runtime.dispatch.entry import forget_plans, public
+from ntops_quant.runtime.dispatch.plan import empty
+from ntops_quant.runtime.dispatch.warm_up import warm_up
 from ntops_quant.runtime.mode import computes
-from ntops_quant.runtime.plan import empty
 from ntops_quant.runtime.target import Target, target_of
-from ntops_quant.runtime.tma import descriptor, fits_descriptor
-from ntops_quant.runtime.warm_up import warm_up
 
 __all__ = [
     "Target",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import triton
 
-from ntops_quant.runtime import storage
+from ntops_quant.runtime.compiler import storage
 
 TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 

@@ -3,7 +3,7 @@
 import torch
 
 from ntops_quant import runtime, tuning
-from ntops_quant.kernels.e5m6 import premake_decode, premake_encode
+from ntops_quant.kernels.casts.e5m6 import premake_decode, premake_encode
 from ntops_quant.torch import checks, scales, views
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from ntops_quant import runtime, tuning
-from ntops_quant.kernels.fp8_dequant import premake
+from ntops_quant.kernels.casts.fp8_dequant import premake
 from ntops_quant.torch import checks, scales, views
 
 

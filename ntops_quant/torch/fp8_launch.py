@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ntops_quant import runtime, tuning
-from ntops_quant.kernels import fp8_block_gemm as pointer_kernel
-from ntops_quant.kernels import fp8_block_gemm_tma as tma_kernel
-from ntops_quant.kernels import sum_splits
+from ntops_quant.kernels.gemm import fp8_block_gemm as pointer_kernel
+from ntops_quant.kernels.gemm import fp8_block_gemm_tma as tma_kernel
+from ntops_quant.kernels.gemm import sum_splits
 from ntops_quant.torch import checks, scales
 
 # A block of -1 is built as one that outgrows any axis, so that one kernel serves every M.

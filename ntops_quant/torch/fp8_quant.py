@@ -9,9 +9,9 @@ import numbers
 import torch
 
 from ntops_quant import runtime, tuning
-from ntops_quant.kernels import fp8_quant_per_block as block_kernel
-from ntops_quant.kernels import fp8_quant_per_group as group_kernel
-from ntops_quant.kernels import fp8_quant_per_tensor as tensor_kernel
+from ntops_quant.kernels.casts import fp8_quant_per_block as block_kernel
+from ntops_quant.kernels.casts import fp8_quant_per_group as group_kernel
+from ntops_quant.kernels.casts import fp8_quant_per_tensor as tensor_kernel
 from ntops_quant.torch import checks, scales, views
 
 Quantized = tuple[torch.Tensor, torch.Tensor]

@@ -3,7 +3,7 @@
 import torch
 
 from ntops_quant import runtime, tuning
-from ntops_quant.kernels.int4 import premake_dequant, premake_quant
+from ntops_quant.kernels.casts.int4 import premake_dequant, premake_quant
 from ntops_quant.torch import checks, scales, views
 
 _FLIPS = {"signed": 0, "offset8": 8}  # What each encoding XORs onto two's complement.

@@ -3,7 +3,7 @@
 import torch
 
 from ntops_quant import runtime, tuning
-from ntops_quant.kernels.mxfp4 import premake
+from ntops_quant.kernels.casts.mxfp4 import premake
 from ntops_quant.torch import checks, views
 
 

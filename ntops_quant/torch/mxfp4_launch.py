@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ntops_quant import runtime, tuning
-from ntops_quant.kernels.mxfp4_grouped_gemm import premake
+from ntops_quant.kernels.gemm.mxfp4_grouped_gemm import premake
 from ntops_quant.torch.mxfp4_weight import Mxfp4Weight
 
 # The widest spread of a row's scales that each dtype holds exactly; in bf16, with room left for

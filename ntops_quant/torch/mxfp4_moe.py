@@ -3,7 +3,7 @@
 import torch
 
 from ntops_quant import runtime, tuning
-from ntops_quant.kernels import sort_routes, sum_routes
+from ntops_quant.kernels.moe import sort_routes, sum_routes
 from ntops_quant.torch import checks
 from ntops_quant.torch.mxfp4_launch import Activation, Routes, multiply
 from ntops_quant.torch.mxfp4_weight import Mxfp4Weight, check_weight

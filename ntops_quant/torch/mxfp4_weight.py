@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ntops_quant.torch import checks, mxfp4_layout
+from ntops_quant.formats import mxfp4_layout
+from ntops_quant.torch import checks
 
 _BYTES_AT_ONCE = 1 << 23  # This bounds the scratch memory.
 

@@ -1,0 +1,119 @@
+"""Device functions that encode and decode FP8.
+
+`fmt` is "e4m3" or "e5m2". Without `native`, they use integer arithmetic and no FP8 type.
+"""
+
+import triton
+import triton.language as tl
+
+from ntops_quant.formats import scaling
+
+
+@triton.jit
+def largest(fmt: tl.constexpr) -> tl.tensor:
+    return 448.0 if fmt == "e4m3" else 57344.0
+
+
+@triton.jit
+def encode_fp8(value: tl.tensor, fmt: tl.constexpr, native: tl.constexpr) -> tl.tensor:
+    """Round fp32 to the nearest even FP8 code, as uint8. It saturates and keeps NaN."""
+    if native:
+        code = value.to(tl.float8e4nv if fmt == "e4m3" else tl.float8e5).to(tl.uint8, bitcast=True)
+    else:
+        magnitude = tl.minimum(tl.abs(value), largest(fmt))
+        code = tl.where(value == value, _round_to_code(magnitude, fmt), 0x7F)
+        code = (code | (value.to(tl.int32, bitcast=True) >> 24) & 0x80).to(tl.uint8)
+
+    return code
+
+
+@triton.jit
+def as_half_away(value: tl.tensor) -> tl.tensor:
+    """Adjust fp32 values so that `encode_fp8` gives them InfiniCore's e4m3 bytes."""
+    # A set last bit tips a tie away from zero, and makes no new tie.
+    bits = tl.minimum(tl.abs(value), 448.0).to(tl.int32, bitcast=True) | 1
+    magnitude = bits.to(tl.float32, bitcast=True)
+
+    # There, the lowest step flushes to zero and the subnormals do not carry.
+    subnormal = tl.where(magnitude < 2.0**-9, 0.0, tl.minimum(magnitude, 7 * 2.0**-9))
+
+    return tl.where(magnitude < 2.0**-6, subnormal, magnitude) * tl.where(value < 0, -1.0, 1.0)
+
+
+@triton.jit
+def fp8_scale(
+    amax: tl.tensor, floor: tl.tensor, fmt: tl.constexpr, pow2: tl.constexpr
+) -> tl.tensor:
+    """Return the scale of a group or block whose largest magnitude counts as at least `floor`."""
+    scale = tl.div_rn(tl.maximum(amax, floor), largest(fmt))
+
+    return scaling.ceil_pow2(tl.maximum(scale, 1e-10)) if pow2 else scale
+
+
+@triton.jit
+def quantize_fp8(
+    value: tl.tensor,
+    scale: tl.tensor,
+    own_scale: tl.constexpr,
+    fmt: tl.constexpr,
+    native: tl.constexpr,
+) -> tl.tensor:
+    """Encode `value / scale`. An `own_scale` comes from these values, and is at least 2^-80."""
+    quotient = scaling.divide_moderate(value, scale) if own_scale else scaling.divide(value, scale)
+
+    return encode_fp8(quotient, fmt, native)
+
+
+@triton.jit
+def quantize_fp8_per_tensor(
+    value: tl.tensor,
+    scale: tl.tensor,
+    fmt: tl.constexpr,
+    half_away: tl.constexpr,
+    native: tl.constexpr,
+) -> tl.tensor:
+    """Encode `value * (1 / scale)`; a zero scale gives zero bytes."""
+    scaled = tl.where(scale == 0, 0.0, value.to(tl.float32) * tl.div_rn(1.0, scale))
+
+    return encode_fp8(as_half_away(scaled) if half_away else scaled, fmt, native)
+
+
+@triton.jit
+def decode_fp8(code: tl.tensor, fmt: tl.constexpr, native: tl.constexpr) -> tl.tensor:
+    """Widen uint8 FP8 codes exactly to fp16."""
+    bits = code.to(tl.uint16) << 8
+
+    if fmt == "e5m2":
+        value = bits.to(tl.float16, bitcast=True)
+    elif native:
+        value = code.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        bits = tl.where(bits & 0x7F00 == 0x7F00, 0x7E00, bits & 0x8000 | (bits & 0x7F00) >> 1)
+        value = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+
+    return value
+
+
+@triton.jit
+def fp8_operand(codes: tl.tensor, fmt: tl.constexpr) -> tl.tensor:
+    """Ready a tile for `dot`: FP8 stays as it is, and its bytes become fp16."""
+    if codes.dtype == tl.uint8:
+        # Triton 3.1 would decode in the tensor core's layout, and crash. A reshape stops it.
+        flat = tl.reshape(decode_fp8(codes, fmt, False), (codes.shape[0] * codes.shape[1],))
+        codes = tl.reshape(flat, codes.shape)
+
+    return codes
+
+
+@triton.jit
+def _round_to_code(magnitude: tl.tensor, fmt: tl.constexpr) -> tl.tensor:
+    """Round an fp32 magnitude, already clamped, to the nearest even code."""
+    mantissa: tl.constexpr = 3 if fmt == "e4m3" else 2
+    least: tl.constexpr = 121 if fmt == "e4m3" else 113  # The least normal's exponent in fp32.
+    exponent = tl.maximum(magnitude.to(tl.int32, bitcast=True) >> 23, least)
+
+    # Adding a number whose last bit is worth one step rounds, and leaves the count of steps.
+    offset = (exponent + (23 - mantissa)) << 23
+    steps = (magnitude + offset.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - offset
+
+    return ((exponent - least) << mantissa) + steps

@@ -1,0 +1,118 @@
+"""Device functions that decode a tile of packed MXFP4 weights; `torch/mxfp4_layout.py` packs it.
+
+All reshapes and permutations here only rename registers: the packed order is the order in which
+`wgmma` wants its left operand. Axes are named as in the packer.
+"""
+
+import triton
+import triton.language as tl
+
+from ntops_quant.formats import scaling
+
+
+@triton.jit
+def decode_relative(
+    words: tl.tensor, scales: tl.tensor, dtype: tl.constexpr, ptx: tl.constexpr
+) -> tl.tensor:
+    """Return the `[rows, K]` weights in `dtype`, each row divided by 2^(its top byte - 128)."""
+    pairs = _pairs(words)
+
+    if not ptx:
+        factors = scaling.decode_e8m0(_plain_scale_bytes(scales)) * 2.0**-126
+        values = (_codes(pairs) * factors[:, :, :, :, None]).to(dtype)
+    elif dtype == tl.bfloat16:
+        values = _multiply(pairs, _scale_bytes(scales, 7), "bf16x2", dtype)
+    else:
+        factors = tl.maximum(_scale_bytes(scales, 0) - 224, 0) << 10
+        values = _multiply(_as_fp16(pairs), factors, "f16x2", dtype)
+
+    return _as_matrix(values)
+
+
+@triton.jit
+def decode_absolute(words: tl.tensor, scales: tl.tensor, tops: tl.tensor) -> tl.tensor:
+    """Return the `[rows, K]` weights in fp32, whatever their scales."""
+    byte = (_plain_scale_bytes(scales) + tops.to(tl.int32)[:, None, None, None] - 254) & 255
+
+    return _as_matrix(_codes(_pairs(words)) * scaling.decode_e8m0(byte)[:, :, :, :, None])
+
+
+@triton.jit
+def _pairs(words: tl.tensor) -> tl.tensor:
+    """Return `[row, group, pair, lane]`: two bf16 in 32 bits, each worth code * 2^-126."""
+    chunks: tl.constexpr = words.shape[0]
+    rows: tl.constexpr = words.shape[1] * words.shape[2] // 8
+
+    # From [chunk, slab, line, lane, half, group].
+    word = tl.reshape(words.to(tl.uint32, bitcast=True), (chunks, rows // 16, 8, 4, 2, 2))
+    word = tl.reshape(tl.permute(word, (1, 4, 2, 0, 5, 3)), (rows, chunks * 2, 4))
+
+    first = word << 6 & 0x81C081C0
+    second = word << 2 & 0x81C081C0
+    third = (word >> 4 | word << 28) & 0x81C081C0
+    fourth = word & 0x81808180 | word >> 8 & 0x00400040
+    pairs = tl.join(tl.join(first, second), tl.join(third, fourth))
+
+    return tl.reshape(tl.permute(pairs, (0, 1, 4, 3, 2)), (rows, chunks * 2, 4, 4))
+
+
+@triton.jit
+def _scale_bytes(scales: tl.tensor, shift: tl.constexpr) -> tl.tensor:
+    """Return `[row, group, 1, 1]`: each byte, shifted left within an int16."""
+    chunks: tl.constexpr = scales.shape[0]
+    rows: tl.constexpr = scales.shape[1] * scales.shape[2] * 2
+
+    # From [chunk, slab, line, group, half].
+    halves = tl.join(scales << shift, scales >> 8 - shift) & 0x00FF00FF << shift
+    byte = tl.join(halves.to(tl.int16), (halves >> 16).to(tl.int16))
+    byte = tl.permute(tl.reshape(byte, (chunks, rows // 16, 8, 2, 2)), (1, 4, 2, 0, 3))
+
+    return tl.reshape(byte, (rows, chunks * 2, 1, 1))
+
+
+@triton.jit
+def _plain_scale_bytes(scales: tl.tensor) -> tl.tensor:
+    """This is `_scale_bytes(scales, 0)` without the joins, which Triton 3.3 cannot lay out."""
+    chunks: tl.constexpr = scales.shape[0]
+    slabs: tl.constexpr = scales.shape[1] * scales.shape[2] // 8
+    word = tl.permute(tl.reshape(scales, (chunks, slabs, 8)), (1, 2, 0))[:, None, :, :, None]
+    half, group = tl.arange(0, 2)[None, :, None, None, None], tl.arange(0, 2)
+
+    return tl.reshape(word >> half * 16 + group * 8 & 255, (slabs * 16, chunks * 2, 1, 1))
+
+
+@triton.jit
+def _multiply(
+    pairs: tl.tensor, factors: tl.tensor, kind: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """Multiply both halves of each pair by the 16-bit float whose bits are `factors`."""
+    low, high = tl.inline_asm_elementwise(
+        "{.reg .b32 p; mov.b32 p, {$3, $3}; mul." + kind + " p, $2, p; mov.b32 {$0, $1}, p;}",
+        "=h,=h,r,h",
+        [pairs, factors.to(tl.int16)],
+        (tl.int16, tl.int16),
+        is_pure=True,
+        pack=1,
+    )
+
+    return tl.join(low, high).to(dtype, bitcast=True)
+
+
+@triton.jit
+def _as_fp16(pairs: tl.tensor) -> tl.tensor:
+    """Times 9 copies the magnitudes three bits up, where fp16 reads them as code * 2^-14."""
+    return pairs * 9 & 0x8E008E00
+
+
+@triton.jit
+def _codes(pairs: tl.tensor) -> tl.tensor:
+    """Return the value of each code in fp32, with the pairs opened into a last axis."""
+    bits = _as_fp16(pairs)
+    halves = tl.join(bits.to(tl.uint16), (bits >> 16).to(tl.uint16))
+
+    return halves.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+
+
+@triton.jit
+def _as_matrix(values: tl.tensor) -> tl.tensor:
+    return tl.reshape(values, (values.shape[0], values.shape[1] * 32))

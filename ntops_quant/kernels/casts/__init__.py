@@ -1,0 +1,1 @@
+"""Pairs that convert between floats and the quantized formats."""

@@ -1,0 +1,74 @@
+"""FP8 with one scale for each group of a row, or for each row; optionally of `silu(x) * up`.
+
+A program owns `block` whole groups.
+"""
+
+import functools
+
+import ninetoothed.language as ntl
+from ninetoothed import Tensor
+
+from ntops_quant.formats import fp8, scaling
+from ntops_quant.kernels import groups
+from ntops_quant.kernels.device import activation
+from ntops_quant.language import Pair, constants, indexed
+
+
+def arrangement(q, x, up, scales, bound, *scalars, group, block, chunk):
+    values = (groups.whole_groups(tensor, group, block, chunk) for tensor in (q, x, up))
+
+    return *values, groups.scales(scales, block), indexed(bound), *scalars
+
+
+def application(q, x, up, scales, bound, eps, rule, gated, fmt, native, ptx):
+    largest = ntl.zeros(scales.shape, dtype=ntl.float32)
+
+    for i in range(x.shape[0]):
+        values = activation.silu_mul(x[i], up[i], ptx) if gated else x[i]
+        largest = ntl.maximum(largest, scaling.amax(values))
+
+    if rule == "bounded token":
+        largest = ntl.minimum(largest, bound.source[0])
+
+    if rule == "group" or rule == "pow2 group":
+        factors = fp8.fp8_scale(largest, eps, fmt, rule == "pow2 group")
+    else:
+        factors = ntl.maximum(
+            ntl.div_rn(largest, fp8.largest(fmt)), ntl.div_rn(1 / 512, fp8.largest(fmt))
+        )
+
+    for i in range(x.shape[0]):
+        values = activation.silu_mul(x[i], up[i], ptx) if gated else x[i]
+        q[i] = fp8.quantize_fp8(values, factors[:, None], rule != "bounded token", fmt, native)
+
+    scales = scaling.encode_scale(factors, scales.dtype)
+
+
+def premake(
+    *,
+    leading: int,
+    width: int,
+    group: int,
+    block: int,
+    chunk: int,
+    rule: str,
+    gated: bool,
+    fmt: str,
+    native: bool,
+    ptx: bool,
+) -> Pair:
+    """The scales' `rule` is "group", "pow2 group", "token" or "bounded token"."""
+    tensors = (
+        groups.rows("q", width),
+        *(groups.rows(name, width, leading) for name in ("x", "up")),
+        groups.rows("scales", -(-width // group)),
+        Tensor(shape=(1,), name="bound"),
+        Tensor(0, name="eps"),
+        *constants(rule=rule, gated=gated, fmt=fmt, native=native, ptx=ptx),
+    )
+
+    return (
+        functools.partial(arrangement, group=group, block=block, chunk=chunk),
+        application,
+        tensors,
+    )

@@ -1,0 +1,1 @@
+"""Small device functions that applications share, and that belong to no format."""

@@ -1,0 +1,1 @@
+"""Pairs that stand before and after an expert layer's GEMMs."""

@@ -1,0 +1,36 @@
+"""Tile rules: sizes and a device in, a frozen configuration out. Nothing is timed at call time."""
+
+from ntops_quant.tuning.block_scaled import (
+    SPLIT_SUM,
+    Fp8PointerTiles,
+    Fp8TmaTiles,
+    casts_inside,
+    fp8_block_gemm,
+)
+from ntops_quant.tuning.casts import CastTiles, block_cast, cast
+from ntops_quant.tuning.norm import NormTiles, rms_norm_gated
+from ntops_quant.tuning.rope import RopeTiles, mla_rope_cache
+from ntops_quant.tuning.routes import FEW_ROUTES, SortTiles, SumTiles, sort_routes, sum_routes
+from ntops_quant.tuning.weight_only import Mxfp4Tiles, mxfp4_grouped_gemm
+
+__all__ = [
+    "FEW_ROUTES",
+    "SPLIT_SUM",
+    "CastTiles",
+    "Fp8PointerTiles",
+    "Fp8TmaTiles",
+    "Mxfp4Tiles",
+    "NormTiles",
+    "RopeTiles",
+    "SortTiles",
+    "SumTiles",
+    "block_cast",
+    "cast",
+    "casts_inside",
+    "fp8_block_gemm",
+    "mla_rope_cache",
+    "mxfp4_grouped_gemm",
+    "rms_norm_gated",
+    "sort_routes",
+    "sum_routes",
+]

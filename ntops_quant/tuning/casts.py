@@ -1,0 +1,36 @@
+"""Tiles of the casts."""
+
+from typing import NamedTuple
+
+from ntops_quant.tuning.sizes import ceil_pow2
+
+
+class CastTiles(NamedTuple):
+    block: int  # Groups, or rows, in a tile.
+    chunk: int  # Values of each.
+    warps: int
+
+
+def cast(elements: int, group: int, whole: bool, bits: int = 8) -> CastTiles:
+    """Tile groups of `group` values; a program that finds their scales needs them `whole`."""
+    small = elements < 1 << 20
+    chunk = min(ceil_pow2(group), 32768 if whole else 1024)
+
+    # A wide row is one program's. Fewer threads repeat less work, and more finish sooner.
+    if chunk > 2048:
+        return CastTiles(1, chunk, min(max(chunk // (1024 if small else 2048), 4), 16))
+
+    if small:
+        return CastTiles(max(1, 1024 // chunk), chunk, warps=4)
+
+    # Each thread takes 16 bytes of codes.
+    size = 2048 if whole else 4096
+
+    return CastTiles(size // chunk, chunk, size * bits // (32 * 128))
+
+
+def block_cast(height: int, group: int) -> CastTiles:
+    chunk = min(ceil_pow2(group), 1024)
+    block = min(ceil_pow2(height), 16384 // chunk)
+
+    return CastTiles(block, chunk, warps=min(max(block * chunk // 2048, 1), 8))

@@ -1,0 +1,14 @@
+"""Tiles of RoPE with the cache write."""
+
+from typing import NamedTuple
+
+from ntops_quant.tuning.sizes import ceil_pow2
+
+
+class RopeTiles(NamedTuple):
+    block_heads: int
+    warps: int
+
+
+def mla_rope_cache(heads: int) -> RopeTiles:
+    return RopeTiles(min(ceil_pow2(heads), 32), warps=4)

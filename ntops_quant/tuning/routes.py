@@ -1,0 +1,32 @@
+"""Tiles of the kernels around an expert layer's GEMMs."""
+
+from typing import NamedTuple
+
+from ntops_quant.runtime import Target
+from ntops_quant.tuning.sizes import cdiv, ceil_pow2
+
+# Up to here, one tile spans all of an expert layer's routes, which then need no sorting.
+FEW_ROUTES = 16
+
+
+class SortTiles(NamedTuple):
+    group: int
+    block: int
+    warps: int
+
+
+class SumTiles(NamedTuple):
+    block: int
+    warps: int
+
+
+def sort_routes(routes: int, experts: int, target: Target) -> SortTiles:
+    """Every program reads all the ids, so there is at most one for each SM."""
+    least = 1 if target.native else 2  # Triton 3.6 cannot sum a single row on AMD's GPUs.
+    group = max(ceil_pow2(cdiv(experts, target.processors)), least)
+
+    return SortTiles(group, 512, warps=4) if routes <= 1024 else SortTiles(group, 4096, warps=16)
+
+
+def sum_routes(elements: int) -> SumTiles:
+    return SumTiles(512 if elements < 1 << 20 else 1024, warps=4)

@@ -1,0 +1,49 @@
+"""Tiles of the GEMMs that decode 4-bit weights."""
+
+from typing import NamedTuple
+
+from ntops_quant.runtime import Target
+from ntops_quant.tuning.sizes import cdiv
+
+
+class Mxfp4Tiles(NamedTuple):
+    heights: tuple[int, ...]  # An expert's last tile takes the lowest that holds its rows.
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    overlap: bool = True  # Whether a step's products run while its later weights are decoded.
+    splits: int = 1
+
+
+def mxfp4_grouped_gemm(
+    rows: int, experts: int, n: int, k: int, role: str, relative: bool, target: Target
+) -> Mxfp4Tiles:
+    """The tile's height follows the mean number of rows for an expert."""
+    per_expert = rows / experts
+
+    if not (relative and target.native):
+        return Mxfp4Tiles((16 if per_expert <= 12 else 64,), 64, 64, warps=4, stages=2)
+
+    if per_expert <= 6:
+        # The sum of the routes also adds up splits, which keep every SM loading for few routes.
+        split = role == "down" and k > 1024 and rows * cdiv(n, 64) < 2 * target.processors
+
+        return Mxfp4Tiles((16,), 64, 128, warps=4, stages=4, overlap=False, splits=1 + split)
+
+    if per_expert <= 20:
+        return Mxfp4Tiles((32,), 128, 64, warps=4, stages=5, overlap=False)
+
+    if per_expert <= 40:
+        return Mxfp4Tiles((48, 32, 16), 128, 64, warps=4, stages=4, overlap=False)
+
+    if per_expert <= 80:
+        return Mxfp4Tiles((80, 64, 32), 128, 64, warps=4, stages=4, overlap=False)
+
+    # With the activation, the assembler serialises a kernel that has both 144 and 128.
+    if role == "gate_up":
+        heights = (144, 64, 32) if 112 < per_expert <= 144 else (128, 64, 32, 16)
+
+        return Mxfp4Tiles(heights, 128, 64, warps=4, stages=4)
+
+    return Mxfp4Tiles((144, 128, 64, 32), 128, 64, warps=4, stages=4)

@@ -1,0 +1,154 @@
+"""A launch plan gives what the wrapper would, and serves only the calls that it fits."""
+
+import ctypes
+
+import pytest
+import torch
+from triton.runtime.interpreter import GridExecutor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ntops_quant import mla_rope_cache, reference, rms_norm_gated, runtime
+from ntops_quant.runtime.compiler import interpreter
+from ntops_quant.runtime.dispatch import memory, plan
+from tests.calls import NAMES, assert_same_results, make
+from tests.support import BF16, DEVICE, assert_close, padded, randn, transposed
+
+
+def at(address, like):
+    """Return `like`, moved to `address`."""
+    if isinstance(like, TensorDescriptor):
+        return TensorDescriptor.from_tensor(
+            at(address.base.data_ptr(), like.base), like.block_shape
+        )
+
+    if not isinstance(like, torch.Tensor):
+        return address
+
+    data = (ctypes.c_byte * len(memory.extent(like))).from_address(address)
+
+    return torch.frombuffer(data, dtype=like.dtype).as_strided(like.shape, like.stride())
+
+
+@pytest.fixture(autouse=True)
+def recordings(monkeypatch):
+    """Count the calls that go through a wrapper. On the CPU, give the plans a launcher."""
+    calls, record, run = [], plan.record, interpreter.run
+
+    def interpret_and_note(function, grid, arguments):
+        def launch(*raw):
+            run(function, grid, list(map(at, raw[4:], arguments)))
+
+        run(function, grid, arguments)
+        plan.note(plan.Launch(launch, grid[0], arguments))
+
+    def allocate(shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype)
+
+    if DEVICE.type == "cpu":
+        # The interpreter's copies to the host expect one storage for each address.
+        monkeypatch.setattr(GridExecutor, "_init_args_hst", lambda _, *arguments: arguments)
+        monkeypatch.setattr(GridExecutor, "_restore_args_dev", lambda *_: None)
+        monkeypatch.setattr(interpreter, "run", interpret_and_note)
+        monkeypatch.setattr(
+            plan, "_device_functions", lambda: (allocate, lambda: None, lambda _: 0)
+        )
+
+    monkeypatch.setattr(plan, "record", lambda *arguments: calls.append(1) or record(*arguments))
+    runtime.forget_plans()
+    yield calls
+    runtime.forget_plans()
+
+
+def shifted(tensor):
+    """Return the same values and strides, one element further on."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"), [*((name, 3) for name in NAMES), ("fp8_linear", 40), ("mxfp4_moe", 9)]
+)
+def test_a_plan_serves_other_tensors_of_the_same_kind(name, rows, recordings):
+    first, second = make(name, rows), make(name, rows)
+    want = second.run()
+    runtime.forget_plans()
+    first.run()
+    got = second.run()
+
+    assert len(recordings) == 2
+    assert_same_results(got, want)
+    assert [tensor.stride() for tensor in got] == [tensor.stride() for tensor in want]
+
+
+@pytest.mark.parametrize(
+    "change", [shifted, padded, transposed, torch.Tensor.half, lambda x: x[:2]]
+)
+def test_another_layout_gets_a_plan_of_its_own(change, recordings):
+    x, gain = randn(3, 256), randn(256)
+    rms_norm_gated(x, gain)
+    x = change(x)
+
+    assert_close(rms_norm_gated(x, gain), reference.rms_norm_gated(x.float(), gain), x.dtype)
+    assert len(recordings) == 2
+
+
+def test_options_and_the_portable_switch_are_part_of_the_key(recordings, monkeypatch):
+    x, gain = randn(3, 256), randn(256)
+    rms_norm_gated(x, gain, group_size=128)
+    rms_norm_gated(x, gain, eps=128)
+    monkeypatch.setenv("NTOPS_QUANT_PORTABLE", "yes")
+    rms_norm_gated(x, gain, eps=128)
+
+    assert len(recordings) == 3
+
+    with pytest.raises(ValueError, match="`group_size`"):
+        rms_norm_gated(x, gain, group_size=128.0)
+
+    with pytest.raises(ValueError, match="`weight` must be on"):
+        rms_norm_gated(x, gain.to("meta"), eps=128)
+
+
+def test_arguments_that_shared_memory_may_part_later():
+    x, z = randn(3, 512).chunk(2, 1)
+    gain, other = randn(256), randn(3, 512)[:, :256]
+
+    for gate in (x, z, other, x):
+        want = reference.rms_norm_gated(x.float(), gain, gate)
+
+        assert_close(rms_norm_gated(x, gain, gate), want, BF16)
+
+
+def test_a_call_that_copies_is_not_replayed(recordings):
+    call = make("fp8_linear", 4)
+
+    for _ in range(2):
+        x = randn(2, 2, 256).transpose(0, 1)
+        (got,) = call.run(x=x)
+
+        assert_same_results([got], call.run(x=x.contiguous()))
+
+    assert len(recordings) == 3
+
+
+def test_a_plan_does_not_hide_an_overlap(recordings):
+    arguments = make("mla_rope_cache").arguments
+
+    for row in (randn(3, 48), randn(3, 48)):
+        mla_rope_cache(**arguments | {"kv_c": row[:, :32], "k_pe": row[:, 32:]})
+
+    assert len(recordings) == 1
+
+    with pytest.raises(ValueError, match=r"`k_pe` must not overlap.*`kv_c`"):
+        mla_rope_cache(**arguments | {"kv_c": row[:, :32], "k_pe": row[:, 16:32]})
+
+
+@pytest.mark.gpu
+def test_a_plan_launches_on_the_current_stream():
+    x, gain, stream = randn(3, 256), randn(256), torch.cuda.Stream()
+    rms_norm_gated(x, gain)
+    torch.cuda.synchronize()
+
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**8)
+        y = rms_norm_gated(x.zero_(), gain)
+
+        assert not y.any()

@@ -1,0 +1,45 @@
+"""Each GPU's path compiles and fits its shared memory. CI repeats this on the newest Triton."""
+
+import pytest
+
+from ntops_quant.runtime.compiler import offline
+from tests.calls import NAMES, make
+from tests.runtime.test_compile import layer, linear, rope
+
+# Between them, these use every device function that depends on the GPU, and the largest tiles.
+CALLS = {
+    "experts": lambda: layer(8192),
+    "few rows": lambda: make("fp8_linear").on_meta().run(),
+    "deepest pipeline": lambda: linear(64, 7168),
+    "rope": lambda: rope("fp8_ds_mla"),
+    **{
+        name: lambda name=name: make(name).on_meta().run()
+        for name in ("rms_norm_gated_fp8", "silu_mul_fp8", "fp8_dequant", "e5m6_encode")
+    },
+}
+
+
+def assert_fits(call, gpu):
+    with offline.compiling(gpu) as kernels:
+        call()
+
+    assert kernels
+
+    for kernel in kernels:
+        assert kernel.metadata.shared <= offline.GPUS[gpu].shared_bytes
+
+        if gpu != "sm_90":
+            assert not any(
+                word in kernel.asm["ttir"] for word in ("inline_asm", "tensordesc", "f8E")
+            )
+
+
+@pytest.mark.parametrize("gpu", offline.GPUS)
+@pytest.mark.parametrize("name", CALLS)
+def test_it_compiles_and_fits(name, gpu):
+    assert_fits(CALLS[name], gpu)
+
+
+@pytest.mark.parametrize("name", sorted(set(NAMES) - set(CALLS)))
+def test_every_other_operator_compiles_without_fp8_hardware(name):
+    assert_fits(make(name).on_meta().run, "sm_80")

@@ -1,0 +1,173 @@
+import ast
+import concurrent.futures
+import os
+import subprocess
+import sys
+
+import ninetoothed.language as ntl
+import pytest
+import torch
+from ninetoothed import Tensor
+
+from ntops_quant import reference, rms_norm_gated, runtime
+from ntops_quant.runtime.compiler import masks, offline
+from tests.machine_code import meta
+from tests.support import (
+    BF16,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    assert_close,
+    assert_same_bits,
+    every_value,
+    randn,
+)
+
+UNTOUCHED = """
+import inspect, os
+import triton, triton.language as tl
+from triton.runtime import interpreter
+
+def state():
+    owners = tl, tl.core, tl.math, tl.tensor, tl.dtype, triton.JITFunction, interpreter
+    owners += interpreter.interpreter_builder, interpreter.InterpreterBuilder, triton.runtime.driver
+
+    names = [(owner, name) for owner in owners for name in dir(owner) if name != "__annotations__"]
+    found = {(id(owner), name): inspect.getattr_static(owner, name, None) for owner, name in names}
+
+    return found | {"mode": os.environ.get("TRITON_INTERPRET")}
+
+before = state()
+
+import torch, ntops_quant
+
+y = ntops_quant.rms_norm_gated(torch.full((2, 8), 3.0).bfloat16(), torch.ones(8))
+assert y.tolist() == [[1.0] * 8] * 2, y
+assert before.items() <= state().items()
+"""
+
+
+def arrangement(*tensors):
+    return tuple(tensor.tile((4096,)) for tensor in tensors)
+
+
+def application_convert(y, x):
+    y = ntl.cast(x, ntl.float32)  # noqa: F841
+
+
+def application_product(y, x, z):
+    y = x * z  # noqa: F841
+
+
+def premake(application, names):
+    return arrangement, application, tuple(Tensor(1, name=name) for name in names)
+
+
+def launch(application, **tensors):
+    target = runtime.target_of(tensors["y"].device)
+    runtime.kernel(premake, target, warps=4, application=application, names=tuple(tensors))(
+        **tensors
+    )
+
+    return tensors["y"]
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, E4M3, E5M2])
+def test_every_value_widens_exactly(dtype):
+    x = every_value(dtype)
+
+    assert_same_bits(launch(application_convert, y=torch.empty_like(x, dtype=F32), x=x), x.float())
+
+
+@pytest.mark.parametrize("dtype", [BF16, E4M3, E5M2])
+def test_narrowing_rounds_to_even_and_fp8_saturates(dtype):
+    x = every_value(F16).float()
+    largest = torch.inf if dtype == BF16 else torch.finfo(dtype).max
+    y = launch(application_convert, y=torch.empty_like(x, dtype=dtype), x=x)
+
+    assert_same_bits(y, x.clamp(-largest, largest).to(dtype))
+
+
+def test_bf16_arithmetic():
+    x, z = randn(2, 5000)
+
+    assert_same_bits(launch(application_product, y=torch.empty_like(x), x=x, z=z), x * z)
+
+
+def test_triton_imported_first_works_and_is_left_as_it_was():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+    assert subprocess.run([sys.executable, "-c", UNTOUCHED], env=environment).returncode == 0
+
+
+def test_a_user_who_set_triton_interpret_gets_the_same():
+    script = UNTOUCHED.rpartition("assert")[0]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+
+    assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 0
+
+
+def test_threads_get_their_own_kernels():
+    inputs = [(randn(2, width), randn(width)) for width in range(41, 49)]
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda pair: rms_norm_gated(*pair), inputs))
+
+    for got, (x, weight) in zip(results, inputs, strict=True):
+        assert_close(got, reference.rms_norm_gated(x.float(), weight), BF16)
+
+
+@pytest.mark.parametrize(
+    ("condition", "needed"),
+    [
+        ("k * step + tl.arange(0, step)[None, :] < 192", False),
+        ("k * step + tl.arange(0, step)[None, :] < 191", True),
+        ("column * 8 >= 0", False),
+        ("column < 4", True),
+        ("k - 1 >= 0", True),
+        ("k < size", True),
+        ("changed < 1", True),
+        ("tl.program_id(0) * 2 >= 0", True),
+    ],
+)
+def test_only_masks_that_must_hold_are_dropped(condition, needed):
+    (kernel,) = ast.parse(f"""def kernel(size):
+        column = tl.program_id(0) % 5
+        changed = 0
+
+        for k in range(3):
+            tl.load(x, mask=True & ({condition}))
+            changed += 1
+    """).body
+    masks.simplify_masks(kernel, {"step": 64})
+
+    assert (condition in ast.unparse(kernel)) == needed
+
+
+def test_one_compiled_kernel_serves_every_row_count():
+    with offline.compiling() as kernels:
+        for rows in (1, 16, 999):
+            rms_norm_gated(meta(rows, 64), meta(64))
+
+    assert len(kernels) == 3
+    assert len(set(map(id, kernels))) == 1
+
+
+@pytest.mark.gpu
+def test_a_dependent_launch_sees_the_last_kernel_whole(monkeypatch):
+    monkeypatch.undo()  # Filling each output with NaN would put another kernel in between.
+    x, weight = randn(20000, 1024), randn(1024)
+    chained = stepwise = x
+
+    for _ in range(8):
+        stepwise = rms_norm_gated(stepwise, weight, x)
+        torch.cuda.synchronize()
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(8):
+            chained = rms_norm_gated(chained, weight, x)
+
+    graph.replay()
+
+    assert_same_bits(chained, stepwise)

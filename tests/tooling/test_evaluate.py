@@ -1,0 +1,173 @@
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+import ntops_quant
+from benchmarks import evaluate, options, report, results
+from benchmarks.harness import ablations, machine, measure
+from benchmarks.harness.worker import Worker, WorkerError
+from tests.support import DEVICE
+
+COMMITTED = results.load_all(options.REPORTS)
+
+
+def script(*arguments):
+    # Without an index, any attempt to install something fails.
+    environment = {"PYTHON": sys.executable, "PIP_NO_INDEX": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [options.ROOT / "scripts/evaluate.sh", *arguments]
+
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """Answer the evaluation's GPU work from the committed results; the case 64x16 crashes."""
+    run = COMMITTED[0]
+
+    def call(self, function, *arguments):
+        if function is machine.describe:
+            return {name: run[name] for name in ("gpu", "versions", "ceilings")}
+
+        if (case := arguments[0]).name == "64x16":
+            raise WorkerError("an illegal memory access")
+
+        return next(row for row in results.rows_of(run, case.op) if row["case"] == case.name)
+
+    monkeypatch.setattr(Worker, "call", call)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+
+
+@pytest.fixture
+def bootstrap():
+    spec = importlib.util.spec_from_file_location(
+        "bootstrap", options.ROOT / "scripts/bootstrap.py"
+    )
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+
+    return module
+
+
+@pytest.mark.parametrize("task", options.TASKS)
+def test_each_task_has_tests_and_right_small_cases(task):
+    assert (options.ROOT / f"tests/operators/test_{task}.py").exists()
+
+    for case in evaluate.cases([task], "SMALL"):
+        assert measure.check(case, DEVICE)[0] < 0.04
+
+
+@pytest.mark.parametrize("op", ablations.ABLATIONS)
+def test_ablations_stay_right(op):
+    case = next(case for case in evaluate.cases(options.TASKS, "SMALL") if case.op == op)
+
+    for ablation in ablations.ABLATIONS[op].values():
+        with ablation():
+            assert measure.check(case, DEVICE)[0] < 0.04
+
+
+def test_without_a_gpu_it_checks_offline_and_labels_the_committed_results(tmp_path):
+    done = script("--task", "T3", "--skip-tests", "--output", tmp_path)
+    text = (tmp_path / "results.md").read_text()
+
+    assert done.returncode == 0, done.stderr
+    assert "No speed is measured" in done.stdout
+    assert evaluate.NOT_MEASURED_HERE in text
+    assert "mla_rope_cache" not in text
+    assert len(list(tmp_path.glob("figures/rms_norm_gated-*.png"))) == len(COMMITTED)
+    assert not (tmp_path / "results").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--task", "t9"], "expected t1, t2"),
+        (["--update-reports"], "Only a run on a GPU"),
+        (["--gpu", "99"], "--gpu must be the index of a GPU"),
+    ],
+)
+def test_bad_command_lines(arguments, message):
+    done = script(*arguments)
+
+    assert done.returncode != 0
+    assert message in done.stderr
+
+
+def test_a_wrong_result_fails_the_run(monkeypatch, tmp_path, capsys):
+    right = ntops_quant.fp8_block_gemm
+    monkeypatch.setattr(ntops_quant, "fp8_block_gemm", lambda **inputs: right(**inputs) * 1.03)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    assert evaluate.main(["--task", "t2", "--skip-tests", "--output", str(tmp_path)]) == 1
+    assert "differ from the reference" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("pretend_gpu")
+def test_a_failing_case_costs_only_itself_and_other_tasks_are_kept(tmp_path):
+    arguments = ["--headline", "--skip-tests", "--output", str(tmp_path)]
+
+    assert [evaluate.main(["--task", task, *arguments]) for task in ("t3", "t4", "t3")] == [0, 1, 0]
+
+    (run,) = results.load_all(tmp_path)
+
+    assert [len(results.rows_of(run, op)) for op in ("rms_norm_gated", "mla_rope_cache")] == [8, 5]
+    assert [row["case"] for row in run["failures"]] == ["64x16"]
+    assert "an illegal memory access" in (tmp_path / "results.md").read_text()
+
+
+def test_without_rivals_the_report_gives_times_and_reasons(tmp_path):
+    alone = {"rivals": {}, "missing": {"marlin": "vLLM is not installed"}}
+    rows = [row | alone for row in results.rows_of(COMMITTED[0], "mxfp4_grouped_gemm")]
+    report.write([COMMITTED[0] | {"rows": rows, "sweep": []}], tmp_path)
+    text = (tmp_path / "results.md").read_text()
+
+    assert "no speed-ups" in text
+    assert "vLLM is not installed" in text
+    assert f"| {rows[0]['us']:.1f} |" in text
+    assert len(list(tmp_path.glob("figures/*.png"))) == 1
+
+
+def test_the_worker_outlives_an_error_a_crash_and_a_hang():
+    worker = Worker(timeout=3)
+
+    for job, reason in [
+        ((int, "x"), "ValueError: invalid literal"),
+        ((os._exit, 7), "exit code 7"),
+        ((time.sleep, 60), "no result after 3 s"),
+    ]:
+        with pytest.raises(WorkerError, match=reason):
+            worker.call(*job)
+
+    assert worker.call(abs, -2) == 2
+    worker.close()
+
+
+@pytest.mark.parametrize("text", ["{", "[]", json.dumps({"format": 2})])
+def test_an_unknown_result_file_is_refused(text, tmp_path):
+    (path := tmp_path / "gpu.json").write_text(text)
+
+    with pytest.raises(ValueError, match=r"gpu\.json"):
+        results.load(path)
+
+
+def test_set_up_keeps_an_existing_torch_and_triton(bootstrap, monkeypatch):
+    there = dict.fromkeys(bootstrap.TOOLS, "1") | {"torch": "2.11.0+cu130", "triton": "3.6.0"}
+    installed = []
+    monkeypatch.setattr(bootstrap, "_version", there.get)
+    monkeypatch.setattr(bootstrap, "_install", lambda names: not installed.extend(names))
+    bootstrap._set_up(with_vllm=True)
+
+    assert set(installed) - {"pytest-xdist"} == {
+        "ninetoothed==0.26.0",
+        "torch==2.11.0+cu130",
+        "triton==3.6.0",
+    }
+
+    there["triton"] = "3.2.0"
+
+    with pytest.raises(SystemExit, match=r"triton 3\.6 or newer is needed"):
+        bootstrap._set_up(with_vllm=True)
