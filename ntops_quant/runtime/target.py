@@ -8,9 +8,8 @@ from typing import NamedTuple
 import torch
 import triton
 
+from ntops_quant.runtime.compat import TRITON
 from ntops_quant.runtime.compiler import storage
-
-TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 class Target(NamedTuple):

@@ -15,8 +15,8 @@ import triton
 from ntops_quant.runtime import mode
 from ntops_quant.runtime.compiler import interpreter, offline, storage
 from ntops_quant.runtime.compiler.generate import generate
-from ntops_quant.runtime.dispatch import plan
-from ntops_quant.runtime.target import TRITON, Target
+from ntops_quant.runtime.dispatch.launcher import launch
+from ntops_quant.runtime.target import Target
 
 # Generating, compiling and interpreting each patch shared state while they run.
 _LOCK = threading.Lock()
@@ -101,8 +101,7 @@ class _Dispatcher:
                     compiled._init_handles()
 
                 if runs:
-                    self._function.run(*arguments, grid=grid, warmup=False, **options)
-                    _note(compiled, grid[0], arguments)
+                    launch(self._function, compiled, grid, arguments, options)
 
 
 def _check_indices(tile_rows: int, tensors: Sequence[torch.Tensor]) -> None:
@@ -113,17 +112,3 @@ def _check_indices(tile_rows: int, tensors: Sequence[torch.Tensor]) -> None:
             f"The arguments must have at most {_MOST_INDICES} rows, groups, and values in a row;"
             f" got {most}. Split the call."
         )
-
-
-def _note(compiled: Any, grid: int, arguments: Sequence[Any]) -> None:
-    """Give the plan this launch, as Triton itself makes it once it has found the kernel."""
-    launcher, hooks = compiled.run, (compiled.packed_metadata, None, None, None)
-
-    # In the release that the tiles are tuned for, also skip the launcher's search for scratch.
-    if TRITON == (3, 6) and hasattr(launcher, "launch_pdl"):
-        flags = launcher.launch_cooperative_grid, launcher.launch_pdl, None, None
-        plan.note(
-            plan.Launch(launcher.launch, grid, (compiled.function, *flags, *hooks, *arguments))
-        )
-    elif TRITON >= (3, 3):
-        plan.note(plan.Launch(launcher, grid, (compiled.function, *hooks, *arguments)))
