@@ -95,14 +95,23 @@ def decode_fp8(code: tl.tensor, fmt: tl.constexpr, native: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def fp8_operand(codes: tl.tensor, fmt: tl.constexpr) -> tl.tensor:
-    """Ready a tile for `dot`: FP8 stays as it is, and its bytes become fp16."""
-    if codes.dtype == tl.uint8:
-        # Triton 3.1 would decode in the tensor core's layout, and crash. A reshape stops it.
-        flat = tl.reshape(decode_fp8(codes, fmt, False), (codes.shape[0] * codes.shape[1],))
-        codes = tl.reshape(flat, codes.shape)
+def widen_operand(codes: tl.tensor, fmt: tl.constexpr) -> tl.tensor:
+    """Ready a tile of bytes for a `dot` in fp16."""
+    # Triton 3.1 would decode in the tensor core's layout, and crash. A reshape stops it.
+    flat = tl.reshape(decode_fp8(codes, fmt, False), (codes.shape[0] * codes.shape[1],))
 
-    return codes
+    return tl.reshape(flat, codes.shape)
+
+
+@triton.jit
+def cast_operand(
+    values: tl.tensor, pow2: tl.constexpr, native: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Cast each row of a tile to e4m3. Return the tile, ready for a `dot`, and the rows' scales."""
+    scales = fp8_scale(scaling.amax(values), 1e-10, "e4m3", pow2)
+    codes = quantize_fp8(values, scales[:, None], True, "e4m3", native)
+
+    return codes.to(tl.float8e4nv, bitcast=True) if native else widen_operand(codes, "e4m3"), scales
 
 
 @triton.jit

@@ -1,18 +1,33 @@
-"""Device functions that decode a tile of packed MXFP4 weights; `torch/mxfp4_layout.py` packs it.
+"""Device functions that decode a tile of packed MXFP4 weights; `mxfp4_layout.py` packs it.
 
 All reshapes and permutations here only rename registers: the packed order is the order in which
 `wgmma` wants its left operand. Axes are named as in the packer.
 """
 
+import functools
+
 import triton
 import triton.language as tl
 
 from ntops_quant.formats import scaling
+from ntops_quant.formats.weights import WeightFormat
+from ntops_quant.language import rowwise
+
+
+@functools.cache
+def weight_format(dtype: str | None, ptx: bool) -> WeightFormat:
+    """Decode to "bfloat16" or "float16" or, for scales that spread too wide for those, to fp32."""
+    if dtype is None:
+        return WeightFormat(128, 8, decode_absolute, None, scaling.widen)
+
+    decode = functools.partial(decode_relative, dtype=getattr(tl, dtype), ptx=ptx)
+
+    return WeightFormat(128, 8, decode, rescale, None)
 
 
 @triton.jit
 def decode_relative(
-    words: tl.tensor, scales: tl.tensor, dtype: tl.constexpr, ptx: tl.constexpr
+    words: tl.tensor, scales: tl.tensor, tops: tl.tensor, dtype: tl.constexpr, ptx: tl.constexpr
 ) -> tl.tensor:
     """Return the `[rows, K]` weights in `dtype`, each row divided by 2^(its top byte - 128)."""
     pairs = _pairs(words)
@@ -29,10 +44,18 @@ def decode_relative(
     return _as_matrix(values)
 
 
+@rowwise
+@triton.jit
+def rescale(sums: tl.tensor, tops: tl.tensor) -> tl.tensor:
+    """Undo `decode_relative`'s division."""
+    return sums * (scaling.decode_e8m0(tops) * 0.5)
+
+
 @triton.jit
 def decode_absolute(words: tl.tensor, scales: tl.tensor, tops: tl.tensor) -> tl.tensor:
     """Return the `[rows, K]` weights in fp32, whatever their scales."""
-    byte = (_plain_scale_bytes(scales) + tops.to(tl.int32)[:, None, None, None] - 254) & 255
+    top = tl.reshape(tops, (tops.shape[1], 1, 1, 1)).to(tl.int32)
+    byte = (_plain_scale_bytes(scales) + top - 254) & 255
 
     return _as_matrix(_codes(_pairs(words)) * scaling.decode_e8m0(byte)[:, :, :, :, None])
 

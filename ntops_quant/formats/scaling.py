@@ -91,12 +91,6 @@ def decode_scale(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def product(by_row: tl.tensor, by_column: tl.tensor) -> tl.tensor:
-    """Return the factors of a tile from its rows' stored scales and its columns'."""
-    return decode_scale(by_row)[:, None] * decode_scale(by_column)
-
-
-@triton.jit
 def encode_scale(scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Ready a scale for a tensor of `dtype`: fp32, or uint8 for a power of two as E8M0."""
     return (scale.to(tl.int32, bitcast=True) >> 23).to(dtype) if dtype == tl.uint8 else scale

@@ -1,91 +1,88 @@
-"""Device functions that find a row tile's expert and rows.
+"""Rows that belong to experts, cut into tiles so that no tile has rows of two experts.
 
-Each expert's rows are cut into tiles of `height`, but the last one takes up to `most`. A `locate`
-returns the expert, the tile's first row, and its number of rows: none for a spare tile.
+Only the device knows how many rows each expert has. So the number of tiles is a bound, and a spare
+tile has no rows. An expert's last tile holds up to `most` rows and its others `height`.
 """
 
-import triton
-import triton.language as tl
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ninetoothed import Symbol, Tensor
+
+from ntops_quant.language import locating
+from ntops_quant.language.functions import call
+from ntops_quant.language.indices import Index, filled, lookup, once, remap
+from ntops_quant.language.tensors import is_absent
 
 
-@triton.jit
-def locate(
-    tile: tl.tensor,
-    starts: tl.tensor,
-    ends: tl.tensor,
-    rows: tl.tensor,
-    height: tl.constexpr,
-    most: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Expert `e` has the rows from `starts[e]` to `ends[e]`, as far as they lie within `rows`."""
-    starts = tl.minimum(tl.maximum(starts, 0), rows).to(tl.int32)
-    ends = tl.minimum(tl.maximum(ends, starts), rows).to(tl.int32)
-    tiles = _tiles(ends - starts, height, most)
-    nth = tile - (tl.cumsum(tiles, 0) - tiles)
-    first = starts + nth * height
+class Segments(NamedTuple):
+    tiles: Index
+    most: int
+    expert: Callable[[Index], Index]  # Of a tile.
+    row: Callable[[Index, Index], Index]  # At a place in a tile, or -1.
 
-    # At most one expert owns the tile, so one sum carries all three results.
-    found = tl.arange(0, ends.shape[0]).to(tl.int64) << 41
-    found |= tl.where(nth == tiles - 1, ends - first, height).to(tl.int64) << 31 | first
-    found = tl.sum(tl.where((nth >= 0) & (nth < tiles), found, 0))
+    def rows(self, tensor: Tensor) -> Tensor:
+        """View `[rows, ...]` as `[tiles, most, ...]`, masked where a tile has no row."""
+        shape = self.tiles, self.most, *tensor.shape[1:]
 
-    return (
-        (found >> 41).to(tl.int32),
-        found.to(tl.int32) & 0x7FFFFFFF,
-        (found >> 31).to(tl.int32) & 1023,
-    )
+        return remap(tensor, shape, lambda tile, i, *rest: (self.row(tile, i), *rest))
+
+    def experts(self, tensor: Tensor) -> Tensor:
+        """View `[experts, ...]` as `[tiles, ...]`."""
+        shape = self.tiles, *tensor.shape[1:]
+
+        return remap(tensor, shape, lambda tile, *rest: (self.expert(tile), *rest))
 
 
-@triton.jit
-def locate_uniform(
-    tile: tl.tensor, rows: tl.tensor, height: tl.constexpr, most: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """Every expert has `rows` rows of its own, counted from zero, and `rows / height` tiles."""
-    spaced, tiles = tl.cdiv(rows, height), _tiles(rows, height, most)
-    nth = tile % spaced
-    count = tl.where(nth == tiles - 1, rows - nth * height, height)
+def by_ends(ends: Tensor, rows: Index, height: int, most: int) -> Segments:
+    """The `rows` are sorted by expert, and each expert's end at `ends`, which has `other=0`."""
+    (experts,) = ends.shape
+    every = Symbol(f"ninetoothed.language.arange(0, {1 << (experts - 1).bit_length()})")
+    bounds = lookup(ends, every - 1), lookup(ends, every)
 
-    return tile // spaced, nth * height, tl.where(nth < tiles, count, 0)
+    # A tile for each expert's first row, then full ones.
+    busy = Symbol(f"min({rows}, {experts})")
+    tiles = busy + (rows - busy) // height
+
+    return _runs(tiles, most, lambda tile: call(locating.locate, tile, *bounds, rows, height, most))
 
 
-@triton.jit
-def locate_route(
-    tile: tl.tensor, chosen: tl.tensor, experts: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """Route `r` goes to expert `chosen[r]`, whose tile is that of its first route.
+def uniform(experts: int, rows: Index, height: int, most: int) -> Segments:
+    """Each expert has a run of as many `rows`."""
+    tiles = experts * ((rows + (height - 1)) // height)
 
-    The tile spans all the routes. In place of a first row, return which of them are the expert's.
+    return _runs(tiles, most, lambda tile: call(locating.locate_uniform, tile, rows, height, most))
+
+
+def by_routes(ids: Tensor, expert_map: Tensor, experts: int, most: int) -> Segments:
+    """Row `r` belongs to expert `expert_map[ids.flatten()[r]]`; both have `other=-1`.
+
+    There are at most `most` rows. They stay in place, so they need no sorting.
     """
-    routes = tl.arange(0, chosen.shape[0])
-    chosen = tl.where((chosen >= 0) & (chosen < experts), chosen, -1).to(tl.int32)
-    expert = tl.max(tl.where(routes == tile, chosen, -1))
-    leads = (expert >= 0) & (tl.min(tl.where(chosen == expert, routes, tile)) == tile)
+    tokens, top = ids.shape
 
-    return expert, chosen == expert, tl.where(leads, chosen.shape[0], 0)
+    def chosen(route: Index) -> Symbol:
+        choice = lookup(ids, route // top, route % top)
 
+        return choice if is_absent(expert_map) else lookup(expert_map, choice)
 
-@triton.jit
-def rows(first: tl.tensor, count: tl.tensor, skip: tl.constexpr, size: tl.constexpr) -> tl.tensor:
-    """Return `size` of a tile's rows, from its `skip`th on, with -1 for those that it lacks."""
-    if len(first.shape) == 1:
-        found = tl.where(first, tl.arange(0, size), -1)
-    else:
-        found = tl.where(skip + tl.arange(0, size) < count, first + skip + tl.arange(0, size), -1)
+    def found(tile: Index) -> Symbol:
+        every = Symbol(f"ninetoothed.language.arange(0, {most})")
 
-    return found
+        return once(call(locating.locate_route, tile, chosen(every), experts))
 
+    def row(tile: Index, i: Index) -> Symbol:
+        expert, count = found(tile)[0], filled(found(tile)[1])
 
-@triton.jit
-def warp_uniform(value: tl.tensor, ptx: tl.constexpr) -> tl.tensor:
-    """Show the assembler that all lanes hold one `value`, so that it uses uniform registers."""
-    if ptx:
-        value = tl.inline_asm_elementwise(
-            "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], tl.int32, is_pure=False, pack=1
-        )
+        return once(call(locating.routed_row, i, chosen(i), expert, count))
 
-    return value
+    return Segments(tokens * top, most, lambda tile: found(tile)[0], row)
 
 
-@triton.jit
-def _tiles(rows: tl.tensor, height: tl.constexpr, most: tl.constexpr) -> tl.tensor:
-    return tl.maximum(tl.cdiv(rows - (most - height), height), tl.minimum(rows, 1))
+def _runs(tiles: Index, most: int, locate: Callable[[Index], Symbol]) -> Segments:
+    def row(tile: Index, i: Index) -> Symbol:
+        found = once(locate(tile))
+
+        return once(call(locating.row, i, found[1], filled(found[2])))
+
+    return Segments(tiles, most, lambda tile: once(locate(tile))[0], row)

@@ -5,6 +5,7 @@ from ntops_quant.runtime.compiler import storage
 storage.import_ninetoothed()
 
 from ntops_quant.runtime.compiler.launch import kernel
+from ntops_quant.runtime.compiler.schedules import Loop, Pipeline
 from ntops_quant.runtime.compiler.tma import descriptor, fits_descriptor
 from ntops_quant.runtime.dispatch.entry import forget_plans, public
 from ntops_quant.runtime.dispatch.plan import empty
@@ -13,6 +14,8 @@ from ntops_quant.runtime.mode import computes
 from ntops_quant.runtime.target import Target, target_of
 
 __all__ = [
+    "Loop",
+    "Pipeline",
     "Target",
     "computes",
     "descriptor",

@@ -15,12 +15,30 @@ from ntops_quant.runtime.compiler import storage
 class Target(NamedTuple):
     processors: int
     shared_bytes: int  # The most shared memory that one program may take.
-    native: bool  # FP8 types and TMA.
-    ptx: bool  # Hopper's inline assembly and dependent launch.
+    fp8_dot: bool = False  # FP8 types, in casts and on the tensor cores.
+    ptx: bool = False  # Inline assembly for Hopper.
     interpreted: bool = False
+    tma: bool = False  # With it come the other things that the Hopper back end needs.
+    dependent_launch: bool = False
+    warp_size: int = 32
+    most_threads: int = 512  # Of one program. MetaX's chips allow no more.
+
+    @property
+    def native(self) -> bool:
+        """The name under which `fp8_dot` was released."""
+        return self.fp8_dot
+
+    @property
+    def most_warps(self) -> int:
+        return self.most_threads // self.warp_size
+
+    def portable(self) -> "Target":
+        return self._replace(fp8_dot=False, ptx=False, tma=False, dependent_launch=False)
 
 
-HOPPER = Target(processors=132, shared_bytes=232448, native=True, ptx=True)
+HOPPER = Target(
+    132, 232448, fp8_dot=True, ptx=True, tma=True, dependent_launch=True, most_threads=1024
+)
 
 # What `meta` tensors stand for.
 assumed = contextvars.ContextVar("assumed", default=HOPPER)
@@ -31,7 +49,7 @@ def target_of(device: torch.device) -> Target:
     target = assumed.get() if device.type == "meta" else _detect(device)
 
     if os.environ.get("NTOPS_QUANT_PORTABLE", "0") not in ("", "0"):
-        return target._replace(native=False, ptx=False)
+        return target.portable()
 
     return target
 
@@ -40,12 +58,18 @@ def target_of(device: torch.device) -> Target:
 def _detect(device: torch.device) -> Target:
     # The interpreter takes Hopper's tiles, so that a CPU checks the code that a GPU runs.
     if device.type == "cpu" or os.environ.get("TRITON_INTERPRET") == "1":
-        return HOPPER._replace(ptx=False, interpreted=True)
+        return HOPPER._replace(ptx=False, dependent_launch=False, interpreted=True)
 
     with storage.checked_cache():
         limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
 
-    hopper = torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
-    hopper &= TRITON >= (3, 6)
+    sizes = {"processors": limits["multiprocessor_count"], "shared_bytes": limits["max_shared_mem"]}
+    driver = triton.runtime.driver.active.get_current_target()
 
-    return Target(limits["multiprocessor_count"], limits["max_shared_mem"], hopper, hopper)
+    # Other makers' chips report capabilities too; Hygon's is (9, 3).
+    nvidia = driver.backend == "cuda" and "NVIDIA" in torch.cuda.get_device_name(device)
+
+    if nvidia and torch.cuda.get_device_capability(device) == (9, 0) and TRITON >= (3, 6):
+        return HOPPER._replace(**sizes)
+
+    return Target(**sizes, warp_size=driver.warp_size)

@@ -46,7 +46,7 @@ def fp8_block_gemm(
 
     y = checks.result(out, a, (*a.shape[:-1], n), out_dtype)
 
-    if runtime.computes(y):
+    if runtime.computes(y) and left.scale is not None:
         left = left._replace(
             values=a.reshape(-1, k), scale=left.scale.reshape(-1, left.scale.shape[-1])
         )

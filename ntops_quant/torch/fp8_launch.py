@@ -1,14 +1,14 @@
 """Launches the block-scaled FP8 GEMM, alone or for a linear layer."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import torch
 
 from ntops_quant import runtime, tuning
-from ntops_quant.kernels.gemm import fp8_block_gemm as pointer_kernel
-from ntops_quant.kernels.gemm import fp8_block_gemm_tma as tma_kernel
-from ntops_quant.kernels.gemm import sum_splits
+from ntops_quant.formats import fp8
+from ntops_quant.kernels.gemm import block_scaled, sum_splits, widen
 from ntops_quant.torch import checks, scales
 
 # A block of -1 is built as one that outgrows any axis, so that one kernel serves every M.
@@ -17,7 +17,7 @@ _WHOLE_AXIS = 1 << 30
 
 class Operand(NamedTuple):
     values: torch.Tensor
-    scale: torch.Tensor
+    scale: torch.Tensor | None  # Without one, the values are 16-bit and the kernel casts them.
     block: tuple[int, int]
 
 
@@ -48,51 +48,59 @@ def multiply(
     b: Operand,
     bias: torch.Tensor | None,
     invariant: bool,
-    cast: str = "",
+    pow2: bool = False,
 ) -> None:
-    """With a `cast` of "plain" or "pow2", `a` is 16-bit and the kernel finds its scales."""
+    """`pow2` says whether the scales that the kernel finds for `a` are powers of two."""
     (n, k), target = b.values.shape, runtime.target_of(y.device)
     step = _step(k, a.block[1], b.block[1])
-    fits = not cast and runtime.fits_descriptor(a.values) and runtime.fits_descriptor(b.values)
+    fits = a.scale is not None and all(runtime.fits_descriptor(x.values) for x in (a, b))
     tiles = tuning.fp8_block_gemm(
-        len(y), n, k, step, target.native and step == 128 and fits, invariant, target
+        len(y), n, k, step, target.tma and step == 128 and fits, invariant, target, b.block[0]
     )
     split = tiles.splits > 1
     partials = runtime.empty(y, (tiles.splits, *y.shape), dtype=torch.float32) if split else y[None]
+    bias = None if bias is None else bias[None]
+    (left, left_decoder), (right, right_decoder) = (
+        _for_dot(operand.values, ahead, target)
+        for operand, ahead in zip((a, b), tiles.widened, strict=True)
+    )
 
-    # An absent bias has a stand-in, which the kernels leave alone.
-    has_bias, bias = bias is not None, y if bias is None else bias[None]
-    options = {"n": n, "k": k, "block_a": a.block, "block_b": b.block, **tiles._asdict()}
-    options |= {"has_bias": has_bias and not split, "prefetch": tiles.stages}
-    arguments: dict[str, Any] = {
-        "y": partials,
-        "scale_a": a.scale,
-        "scale_b": b.scale,
-        "bias": bias,
-    }
-
-    if isinstance(tiles, tuning.Fp8TmaTiles):
-        down = -(-len(y) // (tiles.halves * tiles.block_m))
-        bands = -(-down // options.pop("band"))
-        runtime.kernel(tma_kernel.premake, target, **options)(
-            a=runtime.descriptor(a.values, (tiles.block_m, 128)),
-            b=runtime.descriptor(b.values, (tiles.block_n, 128)),
-            programs=2 * target.processors,
-            band=-(-down // bands),
-            **arguments,
-        )
-    else:
-        for name, values in (("a", a.values), ("b", b.values)):
-            options[f"fmt_{name}"] = checks.FP8_FORMATS.get(values.dtype, "e4m3")
-            as_bytes = values.itemsize == 1 and not target.native
-            arguments[name] = values.view(torch.uint8) if as_bytes else values
-
-        runtime.kernel(pointer_kernel.premake, target, step=step, cast=cast, **options)(**arguments)
+    runtime.kernel(
+        block_scaled.premake,
+        target,
+        n=n,
+        k=k,
+        step=step,
+        blocks=(a.block, b.block),
+        decoders=(left_decoder, right_decoder),
+        cast=_bound(fp8.cast_operand, pow2=pow2, native=target.fp8_dot) if a.scale is None else None,
+        **tiles.settings(),
+    )(y=partials, a=left, b=right, scale_a=a.scale, scale_b=b.scale, bias=None if split else bias)
 
     if split:
         sizes = {"n": n, "splits": tiles.splits, **tuning.SPLIT_SUM._asdict()}
-        add = runtime.kernel(sum_splits.premake, target, has_bias=has_bias, **sizes)
-        add(y=y, partials=partials, bias=bias)
+        runtime.kernel(sum_splits.premake, target, **sizes)(y=y, partials=partials, bias=bias)
+
+
+def _for_dot(values: torch.Tensor, ahead: bool, target: runtime.Target) -> tuple[torch.Tensor, Any]:
+    """Return an operand and its decoder. Without FP8 types, it is widened `ahead` or in the GEMM."""
+    if target.fp8_dot or values.itemsize > 1:
+        return values, None
+
+    fmt, codes = checks.FP8_FORMATS[values.dtype], values.view(torch.uint8)
+
+    if not ahead:
+        return codes, _bound(fp8.widen_operand, fmt=fmt)
+
+    wide = runtime.empty(values, values.shape, torch.float16)
+    sizes = {"k": values.shape[1], **tuning.WIDEN._asdict()}
+    runtime.kernel(widen.premake, target, fmt=fmt, **sizes)(y=wide, codes=codes)
+
+    return wide, None
+
+
+# Kernels are cached by their options, so equal ones must be the same object.
+_bound = functools.cache(functools.partial)
 
 
 def _step(k: int, *widths: int) -> int:

@@ -52,8 +52,8 @@ def fp8_linear(
     inside = group == 128 and tuning.casts_inside(m, n, k, runtime.target_of(x.device))
 
     if inside and not batch_invariant:
-        a = fp8_launch.Operand(x.reshape(m, k), b.scale, (1, group))
-        fp8_launch.multiply(y.view(m, n), a, b, bias, False, "pow2" if pow2_scale else "plain")
+        a = fp8_launch.Operand(x.reshape(m, k), None, (1, group))
+        fp8_launch.multiply(y.view(m, n), a, b, bias, False, pow2_scale)
     else:
         # Column-major scales load fastest. With one kind of pitch, one kernel serves every count.
         codes = runtime.empty(x, (m, k), torch.float8_e4m3fn)

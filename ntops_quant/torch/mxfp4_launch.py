@@ -1,16 +1,20 @@
 """Launches the MXFP4 GEMM, alone or as a projection of an expert layer."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ntops_quant import runtime, tuning
-from ntops_quant.kernels.gemm.mxfp4_grouped_gemm import premake
+from ntops_quant.formats import mxfp4_tile
+from ntops_quant.kernels.device import activation as activations
+from ntops_quant.kernels.gemm import weight_only
 from ntops_quant.torch.mxfp4_weight import Mxfp4Weight
 
 # The widest spread of a row's scales that each dtype holds exactly; in bf16, with room left for
 # small activations. Weights beyond it are decoded to fp32 instead.
 _MAX_SPREAD = {torch.bfloat16: 64, torch.float16: 24}
+
+_ACTIVATIONS = {"silu": activations.silu_halves, "swigluoai": activations.swigluoai}
 
 
 class Routes(NamedTuple):
@@ -65,57 +69,37 @@ def multiply(
         shape = m * tiles.splits, n // 2 if role == "gate_up" else n
         y = runtime.empty(x, shape, x.dtype if tiles.splits == 1 else torch.float32)
 
-    def in_parts(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.unflatten(-1, (2 if activation.name == "silu" else 1, -1))
-
-    # An absent tensor has a stand-in, which the kernel leaves alone.
-    matrix, vector = weight.tops, weight.tops[0]
-    routing: dict[str, Any] = {"order": vector, "expert_map": vector}
-    routing |= {"ids": matrix, "route_weights": matrix, "ends": vector if ends is None else ends}
-
-    if routes is not None:
-        given = zip(("ids", "route_weights", "expert_map", "order"), routes, strict=True)
-        routing |= {name: tensor for name, tensor in given if tensor is not None}
+    parts, top = 2 if activation.name == "silu" else 1, routes.ids.shape[1] if routes else 1
+    dtype = str(x.dtype).removeprefix("torch.") if relative else None
+    order, by_ids = routes.order if routes else None, routes if locating == "ids" else None
 
     runtime.kernel(
-        premake,
+        weight_only.premake,
         target,
-        experts=experts,
-        n=n,
-        k=k,
-        top=routes.ids.shape[1] if routes else 1,
-        map_size=routes.map_size if routes else 0,
+        shape=weight.shape,
+        weights=mxfp4_tile.weight_format(dtype, target.ptx),
+        activate=_ACTIVATIONS.get(activation.name),
+        parts=parts,
         locating=locating,
-        role=role,
-        act=activation.name,
-        relative=relative,
-        has_bias=bias is not None,
-        ptx=target.ptx,
-        **tiles._asdict(),
+        top=top,
+        repeat=top if role == "gate_up" else 1,
+        map_size=by_ids.map_size if by_ids else 0,
+        **tiles.settings(),
     )(
-        words=in_parts(weight.words),
-        scales=in_parts(weight.scales),
-        tops=in_parts(weight.tops),
-        bias=in_parts(weight.tops if bias is None else bias),
-        x=x if x.ndim == 3 else x[None],
-        y=y if y.ndim == 3 else y[None],
-        tiles=_row_tiles(locating, m, experts, tiles.heights[0]),
+        y=y.unflatten(-2, (-1, tiles.splits)),
+        x=x,
+        codes=weight.words.unflatten(-1, (parts, -1)),
+        scales=weight.scales.unflatten(-1, (parts, -1)),
+        tops=weight.tops.unflatten(-1, (parts, -1)),
+        bias=None if bias is None else bias.unflatten(-1, (parts, -1)),
+        route_weights=routes.weights if routes and role == "down" else None,
+        ends=ends,
+        ids=by_ids and by_ids.ids,
+        expert_map=by_ids and by_ids.expert_map,
+        x_rows=order if role == "gate_up" else None,
+        y_rows=order if role == "down" else None,
         alpha=activation.alpha,
         limit=activation.limit,
-        **routing,
     )
 
     return y
-
-
-def _row_tiles(locating: str, m: int, experts: int, tallest: int) -> int:
-    """Return the most row tiles that any routing can need."""
-    height = 1 << tallest.bit_length() - 1
-
-    if locating == "uniform":
-        return experts * -(-m // height)
-
-    # A tile for each expert's first row, then full ones.
-    busy = m if locating == "ids" else min(m, experts)
-
-    return busy + (m - busy) // height

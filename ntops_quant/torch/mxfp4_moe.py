@@ -112,7 +112,7 @@ def _sorted(routes: Routes, experts: int) -> tuple[torch.Tensor, Routes]:
     sizes = {"experts": experts, "top": ids.shape[1], "map_size": routes.map_size}
     tiles = tuning.sort_routes(ids.numel(), experts, target)
     runtime.kernel(sort_routes.premake, target, **sizes, **tiles._asdict())(
-        ends=ends, ids=ids, expert_map=routes.expert_map if routes.map_size else ends, order=order
+        ends=ends, ids=ids, expert_map=routes.expert_map, order=order
     )
 
     return ends, routes._replace(order=order)
@@ -132,5 +132,5 @@ def _sum(y: torch.Tensor, results: torch.Tensor, routes: Routes, experts: int) -
         y=y,
         routes=results,
         ids=routes.ids,
-        expert_map=routes.expert_map if routes.map_size else y[0],
+        expert_map=routes.expert_map,
     )

@@ -2,8 +2,8 @@
 
 from ntops_quant.tuning.block_scaled import (
     SPLIT_SUM,
-    Fp8PointerTiles,
-    Fp8TmaTiles,
+    WIDEN,
+    Fp8Tiles,
     casts_inside,
     fp8_block_gemm,
 )
@@ -16,9 +16,9 @@ from ntops_quant.tuning.weight_only import Mxfp4Tiles, mxfp4_grouped_gemm
 __all__ = [
     "FEW_ROUTES",
     "SPLIT_SUM",
+    "WIDEN",
     "CastTiles",
-    "Fp8PointerTiles",
-    "Fp8TmaTiles",
+    "Fp8Tiles",
     "Mxfp4Tiles",
     "NormTiles",
     "RopeTiles",

@@ -1,8 +1,8 @@
 """Tiles of the GEMMs that decode 4-bit weights."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ntops_quant.runtime import Target
+from ntops_quant.runtime import Loop, Target
 from ntops_quant.tuning.sizes import cdiv
 
 
@@ -15,6 +15,15 @@ class Mxfp4Tiles(NamedTuple):
     overlap: bool = True  # Whether a step's products run while its later weights are decoded.
     splits: int = 1
 
+    def settings(self) -> dict[str, Any]:
+        """Return what `runtime.kernel` takes for the pair and for the back end."""
+        settings = self._asdict()
+
+        # The weights are the tensor core's left operand, so that they stay in registers.
+        schedule = Loop(True, settings.pop("heights"), settings.pop("overlap"))
+
+        return settings | {"most": self.heights[0], "schedule": schedule}
+
 
 def mxfp4_grouped_gemm(
     rows: int, experts: int, n: int, k: int, role: str, relative: bool, target: Target
@@ -22,7 +31,7 @@ def mxfp4_grouped_gemm(
     """The tile's height follows the mean number of rows for an expert."""
     per_expert = rows / experts
 
-    if not (relative and target.native):
+    if not (relative and target.fp8_dot):
         return Mxfp4Tiles((16 if per_expert <= 12 else 64,), 64, 64, warps=4, stages=2)
 
     if per_expert <= 6:

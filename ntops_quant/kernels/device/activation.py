@@ -5,6 +5,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ntops_quant.formats import scaling
+from ntops_quant.language import rowwise
 
 
 @triton.jit
@@ -27,18 +28,21 @@ def silu_mul(a: tl.tensor, b: tl.tensor, ptx: tl.constexpr) -> tl.tensor:
     return (silu.to(tl.float32) * b.to(tl.float32)).to(a.dtype)
 
 
+@rowwise
 @triton.jit
-def glu(h: tl.tensor, kind: tl.constexpr, alpha: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """Join the fp32 gate and up rows of `h`: two halves for "silu", in turn for "swigluoai"."""
-    rows: tl.constexpr = h.shape[0] // 2
+def silu_halves(h: tl.tensor, alpha: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Return `silu(g) * u` of fp32 rows that hold the gates and then the up values."""
+    g, u = tl.split(tl.permute(tl.reshape(h, (h.shape[0], 2, h.shape[1] // 2)), (0, 2, 1)))
 
-    if kind == "silu":
-        g, u = tl.split(tl.permute(tl.reshape(h, (2, rows, h.shape[1])), (1, 2, 0)))
-        joined = gate(g, "swish") * u
-    else:
-        h = tl.minimum(h, limit, propagate_nan=tl.PropagateNan.ALL)
-        g, u = tl.split(tl.permute(tl.reshape(h, (rows, 2, h.shape[1])), (0, 2, 1)))
-        u = tl.maximum(u, -limit, propagate_nan=tl.PropagateNan.ALL)
-        joined = g * gate(g * alpha, "sigmoid") * (u + 1.0)
+    return gate(g, "swish") * u
 
-    return joined
+
+@rowwise
+@triton.jit
+def swigluoai(h: tl.tensor, alpha: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Return gpt-oss's activation of fp32 rows that hold gates and up values in turn."""
+    h = tl.minimum(h, limit, propagate_nan=tl.PropagateNan.ALL)
+    g, u = tl.split(tl.reshape(h, (h.shape[0], h.shape[1] // 2, 2)))
+    u = tl.maximum(u, -limit, propagate_nan=tl.PropagateNan.ALL)
+
+    return g * gate(g * alpha, "sigmoid") * (u + 1.0)

@@ -9,17 +9,17 @@ import functools
 import ninetoothed.language as ntl
 from ninetoothed import Tensor
 
-from ntops_quant.language import Pair, constants, indexed
+from ntops_quant.language import Pair, indexed, optional
 
 
-def arrangement(ends, ids, expert_map, order, mapped, *, group, block):
+def arrangement(ends, ids, expert_map, order, *, group, block):
     ends = ends.tile((group,))
     ids = ids.flatten().tile((block,)).tile((-1,)).expand(ends.shape)
 
-    return ends, ids, indexed(expert_map), indexed(order), mapped
+    return ends, ids, indexed(expert_map), indexed(order)
 
 
-def application(ends, ids, expert_map, order, mapped):
+def application(ends, ids, expert_map, order):
     block: ntl.constexpr = ids.dtype.shape[0]
     experts = ntl.program_id(0) * ends.shape[0] + ntl.arange(0, ends.shape[0])
 
@@ -29,14 +29,14 @@ def application(ends, ids, expert_map, order, mapped):
 
     for i in range(ids.shape[0]):
         chosen = ids[i]
-        chosen = (expert_map.source[chosen] if mapped else chosen)[None, :]
+        chosen = (chosen if expert_map is None else expert_map.source[chosen])[None, :]
         before += ntl.cast((chosen >= 0) & (chosen < experts), ntl.int32)
 
     end = ntl.sum(before, 1)
 
     for i in range(ids.shape[0]):
         ours = ids[i]
-        ours = (expert_map.source[ours] if mapped else ours)[None, :]
+        ours = (ours if expert_map is None else expert_map.source[ours])[None, :]
         hits = ntl.cast((ours >= 0) & (ours == experts), ntl.int32)
         places = ntl.where(hits == 1, end[:, None] + ntl.cumsum(hits, 1) - 1, -1)
         order.source[places] = i * block + ntl.arange(0, block)[None, :]
@@ -46,13 +46,12 @@ def application(ends, ids, expert_map, order, mapped):
 
 
 def premake(*, experts: int, top: int, map_size: int, group: int, block: int) -> Pair:
-    """`ends` gets each expert's end in `order`. `expert_map` applies if it has a `map_size`."""
+    """`ends` gets each expert's end in `order`."""
     tensors = (
         Tensor(shape=(experts,), name="ends"),
         Tensor(shape=(None, top), other=-1, name="ids"),
-        Tensor(shape=(map_size or 1,), other=-1, name="expert_map"),
+        optional(Tensor(shape=(map_size or 1,), other=-1, name="expert_map")),
         Tensor(1, name="order"),
-        *constants(mapped=map_size > 0),
     )
 
     return functools.partial(arrangement, group=group, block=block), application, tensors

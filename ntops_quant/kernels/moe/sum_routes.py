@@ -8,10 +8,10 @@ import functools
 import ninetoothed.language as ntl
 from ninetoothed import Tensor
 
-from ntops_quant.language import Pair, constants, indexed
+from ntops_quant.language import Pair, constants, indexed, optional
 
 
-def arrangement(y, routes, ids, expert_map, *flags, block):
+def arrangement(y, routes, ids, expert_map, experts, block):
     y = y.tile((1, block))
     routes = routes.tile((1, 1, block)).tile((1, -1, 1)).squeeze(1)
     routes.dtype = routes.dtype.squeeze((0, 2))
@@ -21,20 +21,20 @@ def arrangement(y, routes, ids, expert_map, *flags, block):
     ids = ids.tile((1, -1)).expand((-1, y.shape[1]))
     ids.dtype = ids.dtype.squeeze(0)
 
-    return y, routes, ids, indexed(expert_map), *flags
+    return y, routes, ids, indexed(expert_map), experts
 
 
-def application(y, routes, ids, expert_map, experts, mapped):
+def application(y, routes, ids, expert_map, experts):
     total = ntl.zeros(y.shape, dtype=ntl.float32)
 
     for i in ntl.static_range(routes.shape[0]):
         choice = i // (routes.shape[0] // ids.shape[0])
         expert = ids[choice]
-        expert = expert_map.source[expert] if mapped else expert
+        expert = expert if expert_map is None else expert_map.source[expert]
         served = (expert >= 0) & (expert < experts)
 
         # With a map most routes are another rank's, so skipping their loads pays for the wait.
-        route = ntl.where(served, i, -1) if mapped else i
+        route = i if expert_map is None else ntl.where(served, i, -1)
         total += ntl.where(served, ntl.cast(routes[route], ntl.float32), 0.0)
 
     y = total
@@ -45,8 +45,8 @@ def premake(*, experts: int, n: int, top: int, splits: int, map_size: int, block
         Tensor(shape=(None, n), name="y"),
         Tensor(shape=(None, top * splits, n), name="routes"),
         Tensor(shape=(None, top), name="ids"),
-        Tensor(shape=(map_size or 1,), other=-1, name="expert_map"),
-        *constants(experts=experts, mapped=map_size > 0),
+        optional(Tensor(shape=(map_size or 1,), other=-1, name="expert_map")),
+        *constants(experts=experts),
     )
 
     return functools.partial(arrangement, block=block), application, tensors

@@ -1,20 +1,24 @@
-"""Turns an arrangement/application pair into Triton source.
+"""Turns a program into Triton source, with NineToothed's code generator.
 
 This stands in for `ninetoothed.make`, which needs a GPU driver, computes offsets in 32 bits,
-and trusts half-written files in its cache. Like `make`, it serves one thread at a time.
+and trusts half-written files in its cache. The source stays in memory; Triton caches the rest.
 """
 
 import ast
 import copy
-import inspect
+import hashlib
+import linecache
 import math
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
+import triton
 from ninetoothed import Symbol, Tensor, generation
 from ninetoothed.language import attribute, call
 
+from ntops_quant.runtime.compiler.front import Program, names
+from ntops_quant.runtime.compiler.hoist import hoist
 from ntops_quant.runtime.compiler.masks import simplify_masks
 
 # A dependent launch may start while the last kernel drains, so each program first waits for it.
@@ -22,39 +26,59 @@ _DEPENDENT_LAUNCH = "triton.language.extra.cuda.gdc_wait()"
 
 
 def generate(
-    name: str,
-    arrangement: Callable[..., Sequence[Tensor]],
-    application: Callable[..., Any],
-    tensors: Sequence[Tensor],
-    warps: int,
-    stages: int,
-    dependent_launch: bool,
+    program: Program, warps: int, stages: int, dependent_launch: bool, lowered: str | None = None
 ) -> str:
-    """Return a module that defines the Triton kernel `name` and its caller `launch_<name>`."""
-    parameters = inspect.signature(application).parameters
-    generator = _Generator(_DEPENDENT_LAUNCH if dependent_launch else "")
+    """Return a module that defines the Triton kernel and its caller `launch_<name>`.
 
-    # The source stays in memory, so no file can be stale. Triton caches the machine code.
-    with mock.patch.object(generation, "cache_source", str):
-        application.__annotations__ = dict(zip(parameters, arrangement(*tensors), strict=True))
+    `lowered` is a body whose tiles are already loads and stores, in place of the program's own.
+    """
+    tree = ast.parse(f"{program.imports}\ndef {program.name}(): pass")
+    tree.body[-1].body = ast.parse(lowered or program.body).body  # type: ignore[attr-defined]
+    generator = Generator(program)
+    generator.prologue = _DEPENDENT_LAUNCH * dependent_launch
+    generator._num_warps, generator._num_stages = warps, stages
 
-        return generator(application, "torch", name, warps, stages, None, False)
+    if lowered:
+        generator._context = {}
+
+    for step in (generator, generation.Tritonizer(), generation._BinOpSimplifier()):
+        step.visit(tree)
+
+    # NineToothed writes a whole slice as `None:None:None`.
+    return ast.unparse(ast.fix_missing_locations(tree)).replace("None:None:None", ":") + "\n"
 
 
-class _Generator(generation.CodeGenerator):
-    def __init__(self, prologue: str) -> None:
+def execute(source: str) -> dict[str, Any]:
+    """Return the globals of a generated module."""
+    # Triton reads a function's source back through `linecache`.
+    filename = f"<ntops_quant {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+
+    # Applications reach device functions by their full dotted names.
+    module = {name: sys.modules[name] for name in names(ast.parse(source)) & sys.modules.keys()}
+    module |= {"__name__": "ntops_quant.generated", "jit": triton.jit}  # type: ignore[dict-item]
+    exec(compile(source, filename, "exec"), module)
+
+    return module
+
+
+class Generator(generation.CodeGenerator):
+    def __init__(self, program: Program) -> None:
         # The base class only reads the driver's limits here, for the tuning that we turn off.
         ast.NodeTransformer.__init__(self)
-        self._prologue = prologue
+        self._context, self._args = program.tensors, [*program.tensors.values(), *program.tables]
+        self._caller, self.launch_func_name = "torch", f"launch_{program.name}"
+        self._invariants: dict[Symbol, Symbol] = {}
+        self.prologue = ""
 
     def _generate_autotune(self, params: list[str], meta: list[str]) -> None:
         return None
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.FunctionDef:
         node = super().visit_FunctionDef(node)
-        constants = {tensor.name: tensor.value for tensor in self._args if tensor.constexpr}
-        simplify_masks(node, constants)
-        node.body[:0] = ast.parse(self._prologue).body
+        node.body = hoist(node.body)
+        simplify_masks(node)
+        node.body[:0] = ast.parse(self.prologue).body
 
         # Triton would compile anew for a token count of 1, a multiple of 16, and any other.
         scalars = {tensor.source.name for tensor in self._args if tensor.ndim == 0}
@@ -69,13 +93,9 @@ class _Generator(generation.CodeGenerator):
         return node
 
     def _generate_load(self, tensor: Tensor, indices: Sequence[ast.expr] = ()) -> ast.expr:
-        """Write a constant tuple out, since the base class would drop an index into it."""
-        if not (tensor.constexpr and isinstance(tensor.value, tuple)):
-            return super()._generate_load(tensor, indices)
+        tile = super()._generate_load(tensor, indices)
 
-        text = repr(tensor.value) + "".join(f"[{ast.unparse(index)}]" for index in indices)
-
-        return ast.parse(text, mode="eval").body
+        return decode(tensor, ast.unparse(tile)).node if hasattr(tensor.source, "decode") else tile
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         """Find a tile's origin, `min(tile.offsets(axis))`, without a reduction across warps."""
@@ -89,12 +109,8 @@ class _Generator(generation.CodeGenerator):
     def _generate_overall_offsets_and_mask(
         tensor: Tensor, indices: Sequence[Symbol]
     ) -> tuple[Symbol, Symbol]:
-        """Widen each index to 64 bits where it meets its stride; masks stay in 32."""
-        offsets, mask = _Generator._generate_offsets_and_mask(tensor, list(indices))
-        overall = sum(
-            call("cast", offset, attribute("int64")) * _stride(tensor.source, dim)
-            for dim, offset in enumerate(offsets)
-        )
+        offsets, mask = Generator._generate_offsets_and_mask(tensor, list(indices))
+        overall = distance(tensor.source, offsets)
         tensor._last_generated_offsets = offsets
         tensor._last_generated_overall_offsets = overall
 
@@ -106,6 +122,19 @@ class _FirstLane(ast.NodeTransformer):
         return (
             node.args[0] if ast.unparse(node.func).endswith("arange") else self.generic_visit(node)
         )
+
+
+def decode(tensor: Tensor, tile: str) -> Symbol:
+    """Apply the function that `tensor` was declared `decoded` with, if any."""
+    return getattr(tensor.source, "decode", Symbol)(tile)
+
+
+def distance(source: Tensor, offsets: Sequence[Symbol]) -> Symbol:
+    """Widen each index to 64 bits where it meets its stride; masks stay in 32."""
+    return sum(
+        call("cast", offset, attribute("int64")) * _stride(source, dim)
+        for dim, offset in enumerate(offsets)
+    )
 
 
 def _stride(source: Tensor, dim: int) -> Symbol:

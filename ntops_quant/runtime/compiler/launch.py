@@ -1,20 +1,21 @@
 """One cached kernel for each variant, and its launch on a GPU, on the CPU, or offline."""
 
+import contextlib
 import functools
-import hashlib
-import linecache
 import math
-import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-import triton
 
+from ntops_quant.language import Pair
 from ntops_quant.runtime import mode
-from ntops_quant.runtime.compiler import interpreter, offline, storage
-from ntops_quant.runtime.compiler.generate import generate
+from ntops_quant.runtime.compiler import front, hopper, interpreter, offline, storage, triton_loop
+from ntops_quant.runtime.compiler.front import Program
+from ntops_quant.runtime.compiler.generate import execute, generate
+from ntops_quant.runtime.compiler.hopper import assembler
+from ntops_quant.runtime.compiler.schedules import Loop, Pipeline
 from ntops_quant.runtime.dispatch.launcher import launch
 from ntops_quant.runtime.target import Target
 
@@ -27,64 +28,81 @@ _MOST_INDICES = 2**31 - 2**16
 
 @functools.cache
 def kernel(
-    premake: Callable[..., Any], target: Target, *, warps: int, stages: int = 1, **options: Hashable
+    premake: Callable[..., Pair],
+    target: Target,
+    *,
+    warps: int,
+    stages: int = 1,
+    schedule: Loop = Loop(),  # noqa: B008
+    pipeline: Pipeline | None = None,
+    **options: Hashable,
 ) -> Callable[..., None]:
-    """Build `premake(**options)`.
+    """Return the launch of `premake(**options)`, which builds each variant when it first meets it.
 
-    The result takes the pair's parameters by name, less its constants, and runs on their device.
-    It checks nothing: that is the wrapper's job.
+    It takes the pair's parameters by name, less its constants, and runs on their device. It checks
+    nothing: that is the wrapper's job. With a `pipeline`, the Hopper back end takes the launches
+    that it can; the other settings are for the Triton back end, which takes the rest.
     """
-    with _LOCK:
-        arrangement, application, tensors = premake(**options)
-        suffix = application.__name__.removeprefix("application")
-        name = premake.__module__.rpartition(".")[2] + suffix
-        module = _execute(
-            generate(name, arrangement, application, tensors, warps, stages, target.ptx)
-        )
-        tile = next(iter(application.__annotations__.values())).innermost()
+    warps = min(warps, target.most_warps)
 
-    module[name] = _Dispatcher(module[name], target, int(str(tile.shape[0])))
-    constants = {
-        tensor.name.rpartition("_prefix_")[2]: tensor.value
-        for tensor in tensors
-        if tensor.constexpr
-    }
+    @functools.cache
+    def variant(absent: frozenset[str]) -> tuple[Program, hopper.Kernel | None]:
+        program = front.read(premake(**options), premake.__module__.rpartition(".")[2], absent)
 
-    return functools.partial(module[f"launch_{name}"], **constants)
+        return program, hopper.Kernel.of(program, pipeline, target) if pipeline else None
 
+    @functools.cache
+    def by_triton(absent: frozenset[str]) -> Callable[..., None]:
+        program = variant(absent)[0]
+        body = triton_loop.lower(program, schedule, stages, target)
+        module = execute(generate(program, warps, stages, target.dependent_launch, body))
+        module[program.name] = _Dispatcher(module[program.name], target, program)
 
-def _execute(source: str) -> dict[str, Any]:
-    # Triton reads a function's source back through `linecache`.
-    filename = f"<ntops_quant {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+        return module[f"launch_{program.name}"]
 
-    # Applications reach the shared device functions by their full dotted names.
-    module = {"__name__": "ntops_quant.generated", "jit": triton.jit}
-    module["ntops_quant"] = sys.modules["ntops_quant"]
-    exec(compile(source, filename, "exec"), module)
+    def call(*positional: Any, **arguments: Any) -> None:
+        absent = frozenset(name for name, value in arguments.items() if value is None)
 
-    return module
+        with _LOCK:
+            program, piped = variant(absent)
+            given = {name: value for name, value in arguments.items() if name not in absent}
+            found = piped.prepare(given) if piped and not positional else None
+            caller = None if found else by_triton(absent)
+
+        if found:
+            dispatcher = _Dispatcher(found.function, target, program, assembler.assembling)
+            dispatcher.launch(found.grid, *found.arguments, **found.options)
+        elif caller:
+            caller(*positional, **program.defaults | given)
+
+    return call
 
 
 class _Dispatcher:
     """Takes the Triton kernel's place in the generated `kernel[grid](...)`."""
 
-    def __init__(self, function: Any, target: Target, height: int) -> None:
-        self._function = function
-        self._height = height  # Of a program's tile.
-        self._target = target
+    def __init__(
+        self,
+        function: Any,
+        target: Target,
+        program: Program,
+        assembling: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    ) -> None:
+        self._function, self._target, self._assembling = function, target, assembling
+        self._height = int(str(program.first.innermost().shape[0]))  # Of a program's tile.
 
     def __getitem__(self, grid: Callable[..., tuple[int]]) -> Callable[..., None]:
-        return functools.partial(self._launch, grid(None))
+        return functools.partial(self.launch, grid(None))
 
-    def _launch(self, grid: tuple[int], *arguments: Any, **options: Any) -> None:
-        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+    def launch(self, grid: tuple[int], *arguments: Any, **options: Any) -> None:
+        described = (value.base if hasattr(value, "block_shape") else value for value in arguments)
+        tensors = [value for value in described if isinstance(value, torch.Tensor)]
         device, runs = tensors[0].device, mode.current.get() is mode.Mode.RUN
         _check_indices(grid[0] * self._height, tensors)
 
         options["enable_fp_fusion"] = True  # Triton's default is to change.
 
-        if self._target.ptx:
+        if self._target.dependent_launch:
             options["launch_pdl"] = True
 
         if self._target.interpreted:
@@ -92,11 +110,11 @@ class _Dispatcher:
                 with _LOCK:
                     interpreter.run(self._function, grid, arguments)
         elif device.type == "meta":
-            with _LOCK, storage.checked_cache():
+            with _LOCK, storage.checked_cache(), self._assembling():
                 offline.compile_if_asked(self._function, grid, arguments, options)
         else:
             with torch.cuda.device(device):
-                with _LOCK, storage.checked_cache():
+                with _LOCK, storage.checked_cache(), self._assembling():
                     compiled = self._function.run(*arguments, grid=grid, warmup=True, **options)
                     compiled._init_handles()
 

@@ -7,23 +7,35 @@ a loop's counter once it has pipelined the loop, and they take much of a short s
 import ast
 import collections
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 Range = tuple[float, float]  # The least and the greatest value.
 _ANY: Range = (-math.inf, math.inf)
 
 
-def simplify_masks(kernel: ast.FunctionDef, constants: Mapping[str, object]) -> None:
-    """Use the ranges of `constants`, `arange`, the program's index, and what follows from them."""
-    _Simplifier(kernel, constants).visit(kernel)
+def simplify_masks(kernel: ast.FunctionDef) -> None:
+    """Use the ranges of `arange`, the program's index, the loops, and what follows from them."""
+    _Simplifier(_stores(kernel), {}).visit(kernel)
+
+
+def needed(mask: ast.expr, ranges: Mapping[str, Range]) -> list[str]:
+    """Return the conditions of `mask` that do not follow from the `ranges` of its names."""
+    return _Simplifier(collections.Counter(), ranges).needed(mask)
+
+
+def all_of(conditions: Iterable[str]) -> str:
+    return " & ".join(f"({condition})" for condition in conditions) or "True"
 
 
 class _Simplifier(ast.NodeVisitor):
-    def __init__(self, kernel: ast.FunctionDef, constants: Mapping[str, object]) -> None:
-        self._stores = _stores(kernel)
-        self._ranges: dict[str, Range] = {
-            name: (value, value) for name, value in constants.items() if type(value) is int
-        }
+    def __init__(self, stores: collections.Counter[str], ranges: Mapping[str, Range]) -> None:
+        self._stores, self._ranges = stores, dict(ranges)
+
+    def needed(self, mask: ast.expr) -> list[str]:
+        # Each step of an arrangement also repeats the conditions of the step before it.
+        terms = (term for term in _conditions(mask) if not self._holds(term))
+
+        return list(dict.fromkeys(map(ast.unparse, terms)))
 
     def visit_Assign(self, node: ast.Assign) -> None:
         self._define(node.targets[0], node.value)
@@ -47,10 +59,7 @@ class _Simplifier(ast.NodeVisitor):
         self.generic_visit(node)
 
         if node.arg == "mask":
-            # Each step of an arrangement also repeats the conditions of the step before it.
-            terms = (term for term in _conditions(node.value) if not self._holds(term))
-            kept = dict.fromkeys(f"({ast.unparse(term)})" for term in terms)
-            node.value = ast.parse(" & ".join(kept) or "True", mode="eval").body
+            node.value = ast.parse(all_of(self.needed(node.value)), mode="eval").body
 
     def _define(self, target: ast.expr, value: ast.expr) -> None:
         self.visit(value)
@@ -60,6 +69,8 @@ class _Simplifier(ast.NodeVisitor):
 
     def _holds(self, condition: ast.expr) -> bool:
         match condition:
+            case ast.Constant(True):
+                return True
             case ast.Compare(left, [ast.Lt()], [right]):
                 return self._range(left)[1] < self._range(right)[0]
             case ast.Compare(left, [ast.GtE()], [right]):

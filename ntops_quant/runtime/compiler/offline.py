@@ -17,11 +17,11 @@ from ntops_quant.runtime import target
 
 # An A100, an L40S, an H100, a B200 and an MI300X.
 GPUS = {
-    "sm_80": target.Target(108, 166912, native=False, ptx=False),
-    "sm_89": target.Target(142, 101376, native=False, ptx=False),
+    "sm_80": target.Target(108, 166912),
+    "sm_89": target.Target(142, 101376),
     "sm_90": target.HOPPER,
-    "sm_100": target.Target(148, 232448, native=False, ptx=False),
-    "gfx942": target.Target(304, 65536, native=False, ptx=False),
+    "sm_100": target.Target(148, 232448),
+    "gfx942": target.Target(304, 65536, warp_size=64),
 }
 
 _COMPILED: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar(

@@ -1,0 +1,154 @@
+"""The grouped GEMM of 16-bit activations and packed weights: `y[m] = x[m] @ W[e(m)].T + bias[e(m)]`.
+
+A program owns a tile of one expert's rows and `block_n` of its outputs, for one of `splits` runs of
+K. In an expert layer a row stands for a route, which is one of a token's choices of expert.
+"""
+
+import functools
+
+import ninetoothed.language as ntl
+from ninetoothed import Tensor
+
+from ntops_quant.formats.weights import WeightFormat
+from ntops_quant.language import (
+    Pair,
+    constants,
+    contiguous,
+    decoded,
+    gathered,
+    named,
+    optional,
+    repeated,
+    segments,
+)
+from ntops_quant.language.functions import DeviceFunction
+
+
+def arrangement(
+    y, x, codes, scales, tops, bias, route_weights, ends, ids, expert_map, x_rows, y_rows, *rest,
+    locating, repeat, most, block_n, block_k, steps,
+):  # fmt: skip
+    (experts, parts, n), splits = tops.shape, y.shape[-2]
+    height, across = 1 << most.bit_length() - 1, -(-parts * n // block_n)
+
+    if locating == "uniform":
+        runs = segments.uniform(experts, y.shape[1], height, most)
+        x, y = x.flatten(end_dim=2), y.flatten(end_dim=2)
+    elif locating == "ends":
+        runs = segments.by_ends(ends, y.shape[0], height, most)
+    else:
+        runs = segments.by_routes(ids, expert_map, experts, most)
+
+    def by_rows(tensor, rows, width):
+        tensor = runs.rows(gathered(tensor, rows)).tile((1, most, 1, width)).squeeze(1)
+        tensor.dtype = tensor.dtype.squeeze((0, 2))
+
+        return tensor
+
+    def by_step(tensor, tile, axis):
+        tensor = tensor.tile(tile)
+        tensor.dtype = tensor.dtype.squeeze(0)
+        tensor = tensor.tile([steps if d == axis else 1 for d in range(tensor.ndim)])
+        tensor.dtype = tensor.dtype.squeeze(tuple(d for d in range(tensor.ndim) if d != axis))
+
+        return tensor
+
+    # Gate and up rows that lie in two halves are two parts, and a program takes from each alike.
+    def packed(tensor):
+        size = tensor.shape[3] // -(-n // 16) * block_n // 16 // parts
+
+        return by_step(runs.experts(tensor), (1, block_k // 64, parts, size), 1).squeeze(2)
+
+    def by_output(tensor):
+        tensor = runs.experts(tensor).tile((1, parts, block_n // parts))
+        tensor.dtype = tensor.dtype.flatten(start_dim=1)
+
+        return tensor
+
+    x = by_step(runs.rows(gathered(repeated(x, repeat), x_rows)), (1, most, block_k), 2)
+    route_weights = by_rows(route_weights.flatten().unsqueeze(1).unsqueeze(1), y_rows, 1)
+
+    return (
+        by_rows(y, y_rows, block_n * y.shape[-1] // (parts * n)),
+        x.permute((0, 2, 1)).expand((-1, -1, across)),
+        packed(codes),
+        packed(scales),
+        by_output(tops).expand((-1, splits, -1)),
+        by_output(bias).pad(((0, 0), (0, splits - 1), (0, 0))),  # The first split alone adds it.
+        route_weights.expand((-1, splits, across)),
+        *rest,
+    )
+
+
+@named("mxfp4_grouped_gemm")
+def application(
+    y, x, codes, scales, tops, bias, route_weights, alpha, limit, decode, rescale, activate
+):
+    total = ntl.zeros((y.shape[0], tops.shape[1]), dtype=ntl.float32)
+
+    for k in range(x.shape[0]):
+        total += ntl.dot(x[k], decode(codes[k], scales[k], tops).T)
+
+    if rescale is not None:
+        total = rescale(total, tops)
+
+    if bias is not None:
+        total += ntl.cast(bias, ntl.float32)
+
+    if activate is not None:
+        total = activate(total, alpha, limit)
+
+    if route_weights is not None:
+        total *= ntl.cast(route_weights, ntl.float32)
+
+    y = total
+
+
+def premake(
+    *,
+    shape: tuple[int, int, int],
+    weights: WeightFormat,
+    activate: DeviceFunction | None,
+    parts: int,
+    locating: str,
+    top: int,
+    repeat: int,
+    map_size: int,
+    most: int,
+    block_n: int,
+    block_k: int,
+    splits: int,
+) -> Pair:
+    """`x` is `[M, K]` and `y` is `[M, splits, N]`; `locating` says whose each row is.
+
+    - "uniform": both have a first axis more, for the expert.
+    - "ends": the rows are sorted by expert. `x_rows` and `y_rows`, if given, say where each lies.
+    - "ids": each row is a route, and one tile of `most` rows spans them all.
+
+    Each row of `x` stands for `repeat` rows. `activate` joins pairs of outputs, which lie side by
+    side or in two `parts`.
+    """
+    experts, n, k = shape
+    rows = (experts, None) if locating == "uniform" else (None,)
+    chunks, slabs = -(-k // 64), -(-n // 16) // parts
+    tensors = (
+        Tensor(shape=(*rows, splits, n // 2 if activate else n), name="y"),
+        decoded(Tensor(shape=(*rows, k), other=0, name="x"), weights.widen),
+        *(
+            contiguous(Tensor(shape=(experts, chunks, parts, slabs * size), other=0, name=name))
+            for name, size in (("codes", weights.code_words), ("scales", weights.scale_words))
+        ),
+        Tensor(shape=(experts, parts, n // parts), name="tops"),
+        optional(Tensor(shape=(experts, parts, n // parts), other=0, name="bias")),
+        optional(Tensor(shape=(None, top), name="route_weights")),
+        optional(Tensor(shape=(experts,), other=0, name="ends")),
+        optional(Tensor(shape=(None, top), other=-1, name="ids")),
+        optional(Tensor(shape=(map_size,), other=-1, name="expert_map")),
+        *(optional(Tensor(1, other=-1, name=name)) for name in ("x_rows", "y_rows")),
+        *(Tensor(0, name=name) for name in ("alpha", "limit")),
+        *constants(decode=weights.decode, rescale=weights.rescale, activate=activate),
+    )
+    tiles = {"most": most, "block_n": block_n, "block_k": block_k}
+    tiles |= {"repeat": repeat, "steps": -(-k // (block_k * splits))}
+
+    return functools.partial(arrangement, locating=locating, **tiles), application, tensors

@@ -1,0 +1,65 @@
+"""Moves each expression that a view marked with `once` in front of its first use."""
+
+import ast
+import itertools
+from collections.abc import Iterator
+
+from ntops_quant.language.indices import FILLED, ONCE
+from ntops_quant.runtime.compiler.front import called, names, parse
+
+
+def hoist(body: list[ast.stmt]) -> list[ast.stmt]:
+    return _hoist(body, {}, (f"ninetoothed_value_{i}" for i in itertools.count()))
+
+
+def _hoist(body: list[ast.stmt], known: dict[str, str], fresh: Iterator[str]) -> list[ast.stmt]:
+    """`known` has the variable that holds each expression computed so far."""
+    hoisted: list[ast.stmt] = []
+
+    for statement in body:
+        if ONCE in names(statement):
+            statement = ast.parse(ast.unparse(ast.fix_missing_locations(statement))).body[0]
+
+        changed = {
+            node.id
+            for node in ast.walk(statement)
+            if isinstance(node, ast.Name) and isinstance(getattr(node, "ctx", None), ast.Store)
+        }
+
+        # A branch computes its own values, and so does a loop those that its steps change.
+        if isinstance(statement, ast.If):
+            statement.test = _Extractor(known, fresh, hoisted, set()).visit(statement.test)
+        else:
+            varying = changed if hasattr(statement, "body") else set()
+            statement = _Extractor(known, fresh, hoisted, varying).visit(statement)
+
+        known = {text: name for text, name in known.items() if not names(parse(text)) & changed}
+
+        for block in {"body", "orelse"} & set(statement._fields):
+            setattr(statement, block, _hoist(getattr(statement, block), dict(known), fresh))
+
+        hoisted.append(statement)
+
+    return hoisted
+
+
+class _Extractor(ast.NodeTransformer):
+    def __init__(
+        self, known: dict[str, str], fresh: Iterator[str], out: list[ast.stmt], varying: set[str]
+    ) -> None:
+        self._known, self._fresh, self._out, self._varying = known, fresh, out, varying
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+
+        if called(node) == FILLED:
+            return node.args[0]
+
+        if called(node) != ONCE or names(node) & self._varying:
+            return node
+
+        if (text := ast.unparse(node.args[0])) not in self._known:
+            self._known[text] = next(self._fresh)
+            self._out += ast.parse(f"{self._known[text]} = {text}").body
+
+        return parse(self._known[text])

@@ -1,0 +1,73 @@
+"""Assembles the pipelines: it takes two barriers out of their loop, and picks the newer `ptxas`.
+
+Both act only on kernels that carry `tag()`, which is thereby part of Triton's cache key.
+"""
+
+import contextlib
+import functools
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import triton
+
+# Gluon makes four warps meet before they wait for a stage, and before one thread arrives for them.
+_PLAIN = r"(?:(?!.*(?:bar\.|barrier|\.shared|matrix|cp\.async|wgmma|\$L__|bra\b)).*\n)*?"
+_MEET = r"\tbar\.sync\s+\d+, 128;\n"
+_REWRITES = (
+    (rf"{_MEET}(?={_PLAIN}\s*mbarrier\.try_wait)", ""),
+    (
+        rf"(?:{_MEET}({_PLAIN}))?{_MEET}({_PLAIN})\s*@%p\d+ (mbarrier\.arrive\S* _, \[[^\]]+\]), 4;",
+        r"\1\2\t{ .reg .pred first; elect.sync _|first, -1; @first \3; }",
+    ),
+)
+
+
+def without_meetings(ptx: str) -> str:
+    """Let each warp wait and arrive by itself. Where a pattern does not match, the code stays right."""
+    for pattern, replacement in _REWRITES:
+        ptx = re.sub(pattern, replacement, ptx)
+
+    return ptx
+
+
+@functools.cache
+def ptxas() -> Any:
+    """Return the newest assembler that Triton brings and that needs no newer driver than its own.
+
+    From 12.9 on, it interleaves a product's scaling with the next product better.
+    """
+    tools = [triton.knobs.nvidia.ptxas]
+
+    with contextlib.suppress(RuntimeError):  # Some builds leave it out.
+        tools.append(triton.knobs.nvidia.ptxas_blackwell)
+
+    versions = {tuple(map(int, tool.version.split("."))): tool for tool in reversed(tools)}
+    major = int(tools[0].version.split(".")[0])
+
+    return versions[max(version for version in versions if version[0] == major)]
+
+
+def tag() -> str:
+    rewrites = hashlib.sha256(repr(_REWRITES).encode()).hexdigest()[:8]
+
+    return f"ntops_quant pipeline, ptxas {ptxas().version}, rewrites {rewrites}"
+
+
+@contextlib.contextmanager
+def assembling() -> Iterator[None]:
+    from triton.backends.nvidia import compiler  # A vendor's Triton may lack it.
+
+    stock = compiler.CUDABackend.make_cubin
+
+    def make_cubin(backend: Any, ptx: str, *arguments: Any) -> bytes:
+        if tag() not in ptx:
+            return stock(backend, ptx, *arguments)
+
+        with mock.patch.object(compiler, "get_ptxas", lambda _: ptxas()):
+            return stock(backend, without_meetings(ptx), *arguments)
+
+    with mock.patch.object(compiler.CUDABackend, "make_cubin", make_cubin):
+        yield

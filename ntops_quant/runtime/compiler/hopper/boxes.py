@@ -1,0 +1,90 @@
+"""Finds the tiles that TMA can copy: rectangles of their source, masked only by its bounds."""
+
+import ast
+from typing import NamedTuple
+
+import torch
+
+from ntops_quant.runtime.compiler import masks
+from ntops_quant.runtime.compiler.front import names, parse
+from ntops_quant.runtime.compiler.tiles import LANE, Place, substituted
+
+_LANES = {f"{LANE}0", f"{LANE}1"}
+_OUTSIDE = 1 << 30  # TMA reads zeros there, and writes nothing.
+
+
+class Box(NamedTuple):
+    name: str  # The source's.
+    dims: tuple[int, int]  # Of the source: the strided one, then the contiguous one.
+    origin: tuple[str, str]
+    conditions: list[str]  # Unless they all hold, the whole tile is masked.
+
+    def coordinates(self, down: int = 0, across: int = 0) -> str:
+        outer, inner = f"{self.origin[0]} + {down}", f"{self.origin[1]} + {across}"
+
+        if self.conditions:
+            outer = f"gl.where({masks.all_of(self.conditions)}, {outer}, -{_OUTSIDE})"
+
+        return f"[{outer}, {inner}]"
+
+    def fits(self, tensor: torch.Tensor) -> bool:
+        """TMA takes contiguous rows that each start on a 16-byte boundary."""
+        pitch = tensor.stride(self.dims[0]) * tensor.itemsize
+
+        return (
+            tensor.stride(self.dims[1]) == 1
+            and pitch % 16 == tensor.data_ptr() % 16 == 0
+            and min(pitch, tensor.numel()) > 0
+        )
+
+
+def box(where: Place, contiguous: int) -> Box | None:
+    """`contiguous` is the axis of the tile along which the source must be."""
+    source = where.tensor.source
+    origins = [_origin(offset) for offset in where.offsets]
+    along = [[d for d, o in enumerate(where.offsets) if f"{LANE}{a}" in o] for a in (0, 1)]
+    inner, outer = along[contiguous], along[1 - contiguous]
+
+    # A single row or column may lie anywhere along one more dimension.
+    if not outer and where.shape[1 - contiguous] == 1:
+        others = [d for d in range(source.ndim) if d not in inner]
+        outer = [d for d in others if source.shape[d] != 1] or others[:1]
+
+    if len(inner) != 1 or len(outer) != 1 or inner == outer or None in origins or source.other:
+        return None
+
+    dims = outer[0], inner[0]
+    bounds = {
+        text
+        for d in dims
+        for text in (f"{where.offsets[d]} >= 0", f"{where.offsets[d]} < {source.shape[d]}")
+    }
+    conditions = [text for text in where.conditions if text not in bounds]
+
+    if (
+        any(source.shape[d] != 1 for d in range(source.ndim) if d not in dims)
+        or any(names(parse(text)) & _LANES for text in conditions)
+        or not _is_aligned(parse(origins[dims[1]]))
+    ):
+        return None
+
+    return Box(source.name, dims, (str(origins[dims[0]]), str(origins[dims[1]])), conditions)
+
+
+def _origin(offset: str) -> str | None:
+    """If `offset` is a lane plus what is the same for all lanes, return that."""
+    match parse(offset):
+        case ast.BinOp(rest, ast.Add(), ast.Name(lane)) if lane in _LANES:
+            offset = ast.unparse(rest)
+        case ast.Name(lane):
+            offset = substituted(lane, dict.fromkeys(_LANES, "0"))
+
+    return None if names(parse(offset)) & _LANES else offset
+
+
+def _is_aligned(origin: ast.expr) -> bool:
+    match origin:
+        case ast.Constant(int(step)) | ast.BinOp(_, ast.Mult(), ast.Constant(int(step))):
+            return step % 16 == 0
+
+    return False

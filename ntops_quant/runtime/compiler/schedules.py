@@ -1,0 +1,21 @@
+"""How a back end runs a product loop. No schedule changes what the pair computes."""
+
+from typing import NamedTuple
+
+
+class Loop(NamedTuple):
+    """The Triton back end's schedule."""
+
+    swap: bool = False  # Compute the transposed product, so that few rows fill a tensor core.
+    heights: tuple[int, ...] = ()  # A tile of a segment takes the lowest that holds its rows.
+    overlap: bool = True  # Whether a step's products run while its later operands are decoded.
+    band: int = 1  # The rows of the grid that the tiles go across at a time.
+
+
+class Pipeline(NamedTuple):
+    """The Hopper back end's schedule."""
+
+    groups: int  # The warpgroups that multiply, one above the other.
+    steps: int  # The loop's steps in one stage.
+    stages: int
+    band: int
