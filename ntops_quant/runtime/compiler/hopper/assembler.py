@@ -14,7 +14,7 @@ from unittest import mock
 import triton
 
 # Gluon makes four warps meet before they wait for a stage, and before one thread arrives for them.
-_PLAIN = r"(?:(?!.*(?:bar\.|barrier|\.shared|matrix|cp\.async|wgmma|\$L__|bra\b)).*\n)*?"
+_PLAIN = r"(?:(?!.*(?:bar\.|barrier|\.shared|matrix|cp\.async|wgmma|\$L__BB|bra\b)).*\n)*?"
 _MEET = r"\tbar\.sync\s+\d+, 128;\n"
 _REWRITES = (
     (rf"{_MEET}(?={_PLAIN}\s*mbarrier\.try_wait)", ""),

@@ -1,7 +1,5 @@
 """Gluon functions that the Hopper back end's kernels call."""
 
-from typing import Any
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -13,7 +11,7 @@ barrier = gl.thread_barrier if TRITON == (3, 6) else gl.barrier
 
 
 @gluon.jit
-def ring(source: Any, slots: gl.constexpr) -> Any:
+def ring(source: tma.tensor_descriptor, slots: gl.constexpr) -> gl.shared_memory_descriptor:
     """Return shared memory for `slots` of a descriptor's boxes."""
     shape: gl.constexpr = [slots, source.block_shape[0], source.block_shape[1]]
 
@@ -21,12 +19,12 @@ def ring(source: Any, slots: gl.constexpr) -> Any:
 
 
 @gluon.jit
-def as_vectors(slots: Any, count: gl.constexpr, size: gl.constexpr) -> Any:
+def as_vectors(slots: gl.shared_memory_descriptor, count: gl.constexpr, size: gl.constexpr) -> gl.shared_memory_descriptor:
     return slots._reinterpret(slots.dtype, [count, size], gl.NVMMASharedLayout(0, 32, rank=1))
 
 
 @gluon.jit
-def barriers(stages: gl.constexpr, arrivals: gl.constexpr) -> Any:
+def barriers(stages: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_descriptor:
     made = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
 
     for i in gl.static_range(stages):
@@ -45,39 +43,54 @@ def start(comment: gl.constexpr) -> None:
 
 
 @gluon.jit
-def advance(stage: Any, phase: Any, stages: gl.constexpr) -> tuple[Any, ...]:
+def advance(stage: gl.tensor, phase: gl.tensor, stages: gl.constexpr) -> tuple[gl.tensor, ...]:
     wraps = stage == stages - 1
 
     return gl.where(wraps, 0, stage + 1), phase ^ wraps
 
 
 @gluon.jit
-def within(top: Any, last: Any) -> Any:
+def within(top: gl.tensor, last: gl.tensor) -> gl.tensor:
     """Move a tile up to about row `last`. Its columns of fp32 stay on a 16-byte boundary."""
     return gl.maximum(gl.minimum(top, (last + 3) // 4 * 4), 0)
 
 
 @gluon.jit
-def release(empty: Any) -> None:
+def release(empty: gl.shared_memory_descriptor) -> None:
     """Hand a stage back. One thread arrives for four warps, unless `assembler.py` changes that."""
     barrier()
     mbarrier.arrive(empty, count=4)
 
 
 @gluon.jit
-def add(total: Any, product: Any, factor: Any) -> Any:
-    """One rounding for each step, whatever the tile, so that a row's bits do not depend on it."""
-    product, factor = gl.broadcast(product, gl.to_tensor(factor).to(gl.float32))
+def never() -> gl.tensor:
+    """Return a False that no compiler sees through.
 
-    return gl.fma(product, factor, total)
+    A product that might add to the last one takes its registers. Otherwise the assembler gives it
+    others, and spills.
+    """
+    return gl.inline_asm_elementwise("mov.u32 $0, %smid;", "=r", [], gl.int32, True, 1) < 0
 
 
 @gluon.jit
-def store(output: Any, at: Any, buffer: Any, value: Any, like: Any) -> None:
+def add(total: gl.tensor, product: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    """Round once for each step, whatever the tile, so that a row's bits do not depend on it.
+
+    As assembly, it stays ahead of the next product, which can then take the same registers.
+    """
+    operands = [product, gl.to_tensor(factor).to(gl.float32), total]
+
+    return gl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, dtype=gl.float32, is_pure=False, pack=1
+    )
+
+
+@gluon.jit
+def store(output: tma.tensor_descriptor, at: gl.tuple, buffer: gl.shared_memory_descriptor, value: gl.tensor, like: gl.tensor) -> None:
     """Write `value` by TMA. A buffer of half its width leaves room for one more stage."""
     width: gl.constexpr = output.block_shape[1]
     value, _ = gl.broadcast(gl.to_tensor(value), like)
-    pieces: Any = (value.to(output.dtype),)
+    pieces = (value.to(output.dtype),)
 
     if width < like.shape[1]:
         pieces = gl.split(pieces[0].reshape(like.shape[0], 2, width).permute(0, 2, 1))

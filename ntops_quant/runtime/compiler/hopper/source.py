@@ -150,7 +150,7 @@ class _Writer:
 
         for step in range(self._steps):
             for i, part in enumerate(parts):
-                issue, addition = self._product(step, part, f"nq_total{i}", count == 1, ahead)
+                issue, addition = self._product(step, part, f"nq_total{i}", ahead)
                 issues.append(issue)
                 additions.append(addition)
 
@@ -177,12 +177,13 @@ class _Writer:
         return [
             f"nq_mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], {instruction})",
             f"nq_zero = gl.zeros(({ROWS}, {loop.width}), gl.float32, nq_mma)",
+            "nq_never = nq_device.never()",
             *self._each_tile(before, turn, after),
             "tma.store_wait(0)",
         ]
 
     def _product(
-        self, step: int, part: Part, total: str, alone: bool, ahead: dict[tuple[str, int], str]
+        self, step: int, part: Part, total: str, ahead: dict[tuple[str, int], str]
     ) -> tuple[list[str], tuple[str, str]]:
         """Return the lines that start a product, its name once it is done, and its addition."""
         count = self._loop.height // (ROWS * self._groups)
@@ -203,16 +204,12 @@ class _Writer:
 
             return self._tiles.widened(where, name)
 
-        product = f"nq_product{number}" if alone else "nq_product"
-        addition = f"{total} = {total} + {product}"
+        product = f"nq_product{number}" if count == 1 else "nq_product"
+        start = "nq_zero, use_acc=False" if count == 1 else f"{product}, use_acc=nq_never"
+        factor = self._loop.factor or ast.Constant(1.0)
+        scale = self._at(self._tiles.lower(factor, part, read), step)
+        addition = f"{total} = nq_device.add({total}, {product}, {scale})"
 
-        if self._loop.factor:
-            factor = self._at(self._tiles.lower(self._loop.factor, part, read), step)
-            addition = f"{total} = nq_device.add({total}, {product}, {factor})"
-
-        # The assembler cannot see that this is false. So two parts keep to one set of registers,
-        # and do not spill.
-        start = "nq_zero, use_acc=False" if alone else "nq_product, use_acc=nq_tiles < 0"
         lines.append(
             f"nq_running{number} = hopper.warpgroup_mma(nq_left_parts.index({slot}),"
             f" nq_right_ring.index({self._slot(step, 1)}).permute((1, 0)), {start}, is_async=True)"
