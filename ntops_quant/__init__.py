@@ -1,30 +1,25 @@
 """Operators for quantized LLM inference, written in NineToothed."""
 
 from ntops_quant.runtime import warm_up
-from ntops_quant.torch.mxfp4_weight import Mxfp4Weight, pack_mxfp4_weight, unpack_mxfp4_weight
-from ntops_quant.torch.operators import (
-    e5m6_decode,
-    e5m6_encode,
-    fake_quant,
-    fake_quant_fp8,
-    fp8_block_gemm,
-    fp8_dequant,
-    fp8_linear,
+from ntops_quant.torch.e5m6 import e5m6_decode, e5m6_encode
+from ntops_quant.torch.fake_quant import fake_quant, fake_quant_fp8
+from ntops_quant.torch.fp8_block_gemm import fp8_block_gemm
+from ntops_quant.torch.fp8_dequant import fp8_dequant
+from ntops_quant.torch.fp8_linear import fp8_linear
+from ntops_quant.torch.fp8_quant import (
     fp8_quant_per_block,
     fp8_quant_per_group,
     fp8_quant_per_tensor,
     fp8_quant_per_token,
-    int4_dequant,
-    int4_quant,
-    mla_rope_cache,
-    mxfp4_dequant,
-    mxfp4_grouped_gemm,
-    mxfp4_moe,
-    mxfp4_quant,
-    rms_norm_gated,
-    rms_norm_gated_fp8,
     silu_mul_fp8,
 )
+from ntops_quant.torch.int4 import int4_dequant, int4_quant
+from ntops_quant.torch.mla_rope_cache import mla_rope_cache
+from ntops_quant.torch.mxfp4 import mxfp4_dequant, mxfp4_quant
+from ntops_quant.torch.mxfp4_grouped_gemm import mxfp4_grouped_gemm
+from ntops_quant.torch.mxfp4_moe import mxfp4_moe
+from ntops_quant.torch.mxfp4_weight import Mxfp4Weight, pack_mxfp4_weight, unpack_mxfp4_weight
+from ntops_quant.torch.rms_norm_gated import rms_norm_gated, rms_norm_gated_fp8
 
 __all__ = [
     "Mxfp4Weight",

@@ -5,6 +5,10 @@ import hypothesis
 import pytest
 import torch
 
+from ntops_quant import runtime
+from ntops_quant.runtime.dispatch import recording
+from tests import launchers
+
 # Each example builds a kernel, so there are few; `--hypothesis-profile=thorough` runs more.
 hypothesis.settings.register_profile(
     "quick",
@@ -58,3 +62,17 @@ def both_paths(request, monkeypatch):
     """Run a test on the device's own path, and on its twin without Hopper's features."""
     if request.param == "portable":
         monkeypatch.setenv("NTOPS_QUANT_PORTABLE", "1")
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """Count the calls that go through a wrapper. On the CPU, give the plans a launcher."""
+    calls, record = [], recording.record
+
+    if not torch.cuda.is_available():
+        launchers.install(monkeypatch)
+
+    monkeypatch.setattr(recording, "record", lambda: calls.append(1) or record())
+    runtime.forget_plans()
+    yield calls
+    runtime.forget_plans()

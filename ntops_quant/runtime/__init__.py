@@ -6,8 +6,9 @@ storage.import_ninetoothed()
 
 from ntops_quant.runtime.compiler.launch import kernel
 from ntops_quant.runtime.compiler.tma import descriptor, fits_descriptor
-from ntops_quant.runtime.dispatch.entry import forget_plans, public
-from ntops_quant.runtime.dispatch.plan import empty
+from ntops_quant.runtime.dispatch.entry import public
+from ntops_quant.runtime.dispatch.recording import empty, is_captured
+from ntops_quant.runtime.dispatch.table import forget_plans
 from ntops_quant.runtime.dispatch.warm_up import warm_up
 from ntops_quant.runtime.mode import computes
 from ntops_quant.runtime.target import Target, target_of
@@ -19,6 +20,7 @@ __all__ = [
     "empty",
     "fits_descriptor",
     "forget_plans",
+    "is_captured",
     "kernel",
     "public",
     "target_of",

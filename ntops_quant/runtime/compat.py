@@ -1,5 +1,52 @@
 """What differs between the supported releases of Torch and Triton. No other code asks for them."""
 
+import contextlib
+import platform
+from typing import Any
+from unittest import mock
+
+import torch
 import triton
+from triton.runtime import cache
 
 TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
+
+# Torch has this type from 2.7 on. Without it, E8M0 scales are uint8.
+E8M0: torch.dtype | None = getattr(torch, "float8_e8m0fnu", None)
+
+
+def is_hip() -> bool:
+    """Say whether Torch's "cuda" devices are AMD's or their kin."""
+    return torch.version.hip is not None
+
+
+def versions() -> dict[str, str]:
+    """Return the toolchain's releases, for a report."""
+    found = {
+        "Python": platform.python_version(),
+        "Torch": torch.__version__,
+        "Triton": triton.__version__,
+        "CUDA": torch.version.cuda,
+        "HIP": torch.version.hip,
+    }
+
+    return {name: str(version) for name, version in found.items() if version}
+
+
+def using_driver(driver: Any) -> contextlib.AbstractContextManager[Any]:
+    """Put `driver` in the place of Triton's, which is not created."""
+    holder = triton.runtime.driver
+
+    return mock.patch.object(holder, "_active" if "_active" in vars(holder) else "active", driver)
+
+
+def default_cache_name() -> str:
+    """Return the variable of `triton.runtime.cache` whose class Triton makes its caches from."""
+    return "__cache_cls" if "__cache_cls" in vars(cache) else "FileCacheManager"
+
+
+def launch_hooks() -> tuple[Any, Any]:
+    """Return what Triton has its launcher call before and after each launch."""
+    holder = triton.knobs.runtime if hasattr(triton, "knobs") else triton.compiler.CompiledKernel
+
+    return getattr(holder, "launch_enter_hook", None), getattr(holder, "launch_exit_hook", None)

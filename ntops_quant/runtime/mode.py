@@ -1,8 +1,10 @@
-"""How far the wrappers go in this thread."""
+"""How far the wrappers go in this thread, and which path the user asks for."""
 
 import contextlib
 import contextvars
 import enum
+import functools
+import os
 from collections.abc import Iterator
 
 import torch
@@ -16,6 +18,11 @@ class Mode(enum.Enum):
 
 current = contextvars.ContextVar("mode", default=Mode.RUN)
 
+_ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
+
+# The variable's bytes, for a plan to compare. `os.environ.get` would take a tenth of its time.
+raw_portable = functools.partial(os.environ._data.get, b"NTOPS_QUANT_PORTABLE")  # type: ignore[attr-defined]
+
 
 @contextlib.contextmanager
 def only(mode: Mode) -> Iterator[None]:
@@ -25,6 +32,18 @@ def only(mode: Mode) -> Iterator[None]:
         yield
     finally:
         current.reset(token)
+
+
+def portable() -> bool:
+    """Say whether `NTOPS_QUANT_PORTABLE` turns the Hopper-only paths off."""
+    value = os.environ.get("NTOPS_QUANT_PORTABLE", "")
+
+    if (word := value.strip().lower()) not in (*_ON, *_OFF, ""):
+        raise ValueError(
+            f"NTOPS_QUANT_PORTABLE must be one of {', '.join(_ON + _OFF)}; got {value!r}."
+        )
+
+    return word in _ON
 
 
 def computes(result: torch.Tensor) -> bool:

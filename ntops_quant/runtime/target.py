@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 import triton
 
-from ntops_quant.runtime.compat import TRITON
+from ntops_quant.runtime import mode
+from ntops_quant.runtime.compat import TRITON, is_hip
 from ntops_quant.runtime.compiler import storage
 
 
@@ -30,7 +31,7 @@ def target_of(device: torch.device) -> Target:
     """Describe `device`. `NTOPS_QUANT_PORTABLE=1` turns the Hopper-only paths off."""
     target = assumed.get() if device.type == "meta" else _detect(device)
 
-    if os.environ.get("NTOPS_QUANT_PORTABLE", "0") not in ("", "0"):
+    if mode.portable():
         return target._replace(native=False, ptx=False)
 
     return target
@@ -40,12 +41,12 @@ def target_of(device: torch.device) -> Target:
 def _detect(device: torch.device) -> Target:
     # The interpreter takes Hopper's tiles, so that a CPU checks the code that a GPU runs.
     if device.type == "cpu" or os.environ.get("TRITON_INTERPRET") == "1":
-        return HOPPER._replace(ptx=False, interpreted=True)
+        return HOPPER._replace(native=TRITON >= (3, 6), ptx=False, interpreted=True)
 
     with storage.checked_cache():
         limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
 
-    hopper = torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
+    hopper = not is_hip() and torch.cuda.get_device_capability(device) == (9, 0)
     hopper &= TRITON >= (3, 6)
 
     return Target(limits["multiprocessor_count"], limits["max_shared_mem"], hopper, hopper)

@@ -8,6 +8,7 @@ from typing import NoReturn
 import torch
 
 from ntops_quant import runtime
+from ntops_quant.runtime import compat
 from ntops_quant.torch import views
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -16,7 +17,7 @@ PARAMETERS = (*FLOATS, torch.float64)
 INDICES = (torch.int32, torch.int64)
 FP8_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 FP8_DTYPES = {fmt: dtype for dtype, fmt in FP8_FORMATS.items()}
-E8M0 = (torch.uint8, torch.float8_e8m0fnu)
+E8M0 = (torch.uint8,) if compat.E8M0 is None else (torch.uint8, compat.E8M0)
 
 
 def fail(name: str, expected: str, got: object, error: type[Exception] = ValueError) -> NoReturn:

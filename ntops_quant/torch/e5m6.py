@@ -7,6 +7,7 @@ from ntops_quant.kernels.casts.e5m6 import premake_decode, premake_encode
 from ntops_quant.torch import checks, scales, views
 
 
+@runtime.public
 def e5m6_encode(x: torch.Tensor, *, pow2_scale: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
     """Return TileKernels' bytes `[..., 3H/2]` and fp32 scales `[..., 1]`.
 
@@ -36,6 +37,7 @@ def e5m6_encode(x: torch.Tensor, *, pow2_scale: bool = False) -> tuple[torch.Ten
     return words.view(torch.uint8), scale
 
 
+@runtime.public
 def e5m6_decode(
     packed: torch.Tensor, scale: torch.Tensor, *, out_dtype: torch.dtype = torch.bfloat16
 ) -> torch.Tensor:

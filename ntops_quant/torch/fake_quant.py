@@ -12,6 +12,23 @@ from ntops_quant.torch import checks, scales, views
 _ZERO_POINTS = (*checks.INDICES, torch.int16, torch.int8, torch.uint8)
 
 
+@runtime.public
+def fake_quant_backward(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    scale: torch.Tensor | float,
+    zero_point: torch.Tensor | int | None = None,
+    *,
+    qmin: int = 0,
+    qmax: int = 0,
+    axis: int | None = None,
+    fmt: str = "int",
+) -> torch.Tensor:
+    """Return the gradient of the two below. It finds the mask again, so they store none."""
+    return _checked_launch(grad, x, scale, zero_point, _Grid(fmt, qmin, qmax, axis))
+
+
+@runtime.public(backward=fake_quant_backward)
 def fake_quant(
     x: torch.Tensor,
     scale: torch.Tensor | float,
@@ -34,6 +51,7 @@ def fake_quant(
     return _checked_launch(None, x, scale, zero_point, _Grid("int", qmin, qmax, axis))
 
 
+@runtime.public(backward=fake_quant_backward)
 def fake_quant_fp8(
     x: torch.Tensor, scale: torch.Tensor | float, *, fmt: str = "e4m3"
 ) -> torch.Tensor:
@@ -45,21 +63,6 @@ def fake_quant_fp8(
     checks.choice("fmt", fmt, checks.FP8_DTYPES)
 
     return _checked_launch(None, x, scale, None, _Grid(fmt))
-
-
-def fake_quant_backward(
-    grad: torch.Tensor,
-    x: torch.Tensor,
-    scale: torch.Tensor | float,
-    zero_point: torch.Tensor | int | None = None,
-    *,
-    qmin: int = 0,
-    qmax: int = 0,
-    axis: int | None = None,
-    fmt: str = "int",
-) -> torch.Tensor:
-    """Return the gradient of either. It finds the mask again, so the forward pass stores none."""
-    return _checked_launch(grad, x, scale, zero_point, _Grid(fmt, qmin, qmax, axis))
 
 
 class _Grid(NamedTuple):

@@ -6,6 +6,7 @@ from ntops_quant import runtime
 from ntops_quant.torch import checks, fp8_launch
 
 
+@runtime.public
 def fp8_block_gemm(
     a: torch.Tensor,
     b: torch.Tensor,

@@ -7,6 +7,7 @@ from ntops_quant.kernels.casts.fp8_dequant import premake
 from ntops_quant.torch import checks, scales, views
 
 
+@runtime.public
 def fp8_dequant(
     q: torch.Tensor,
     scale: torch.Tensor,

@@ -7,6 +7,7 @@ from ntops_quant.torch import checks, fp8_launch
 from ntops_quant.torch.fp8_quant import cast_groups
 
 
+@runtime.public
 def fp8_linear(
     x: torch.Tensor,
     weight: torch.Tensor,

@@ -19,6 +19,7 @@ Quantized = tuple[torch.Tensor, torch.Tensor]
 _MOST_MAXIMA = 512  # Programs that search a tensor for its largest magnitude.
 
 
+@runtime.public
 def fp8_quant_per_tensor(
     x: torch.Tensor,
     scale: torch.Tensor | float | None = None,
@@ -69,6 +70,7 @@ def fp8_quant_per_tensor(
     return q, result
 
 
+@runtime.public
 def fp8_quant_per_token(
     x: torch.Tensor, *, fmt: str = "e4m3", scale_ub: torch.Tensor | float | None = None
 ) -> Quantized:
@@ -86,6 +88,7 @@ def fp8_quant_per_token(
     return q, scale
 
 
+@runtime.public
 def fp8_quant_per_group(
     x: torch.Tensor,
     *,
@@ -112,6 +115,7 @@ def fp8_quant_per_group(
     return _per_group(x, None, group_size, fmt, eps, pow2_scale, scale_layout, scale_dtype)
 
 
+@runtime.public
 def silu_mul_fp8(
     x: torch.Tensor,
     *,
@@ -130,6 +134,7 @@ def silu_mul_fp8(
     return _per_group(gate, up, group_size, "e4m3", 1e-10, pow2_scale, scale_layout, scale_dtype)
 
 
+@runtime.public
 def fp8_quant_per_block(
     x: torch.Tensor,
     *,

@@ -10,6 +10,7 @@ _FLIPS = {"signed": 0, "offset8": 8}  # What each encoding XORs onto two's compl
 _ALIGNMENT = 64
 
 
+@runtime.public
 def int4_quant(
     x: torch.Tensor,
     scale: torch.Tensor | None = None,
@@ -60,6 +61,7 @@ def int4_quant(
     return packed, result
 
 
+@runtime.public
 def int4_dequant(
     packed: torch.Tensor,
     scale: torch.Tensor,

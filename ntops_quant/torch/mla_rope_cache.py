@@ -15,6 +15,7 @@ _LAYOUTS = {
 }
 
 
+@runtime.public(writes=("q_pe", "k_pe", "kv_cache"))
 def mla_rope_cache(
     positions: torch.Tensor,
     q_pe: torch.Tensor | None,

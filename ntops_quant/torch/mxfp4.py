@@ -7,6 +7,7 @@ from ntops_quant.kernels.casts.mxfp4 import premake
 from ntops_quant.torch import checks, views
 
 
+@runtime.public
 def mxfp4_quant(x: torch.Tensor, *, scale_mode: str = "floor") -> tuple[torch.Tensor, torch.Tensor]:
     """Return uint8 codes `[..., K/2]`, the even column in the low nibble, and scales `[..., K/32]`.
 
@@ -26,6 +27,7 @@ def mxfp4_quant(x: torch.Tensor, *, scale_mode: str = "floor") -> tuple[torch.Te
     return packed, scales
 
 
+@runtime.public
 def mxfp4_dequant(
     packed: torch.Tensor, scales: torch.Tensor, *, out_dtype: torch.dtype = torch.bfloat16
 ) -> torch.Tensor:

@@ -3,11 +3,12 @@
 import torch
 
 from ntops_quant import runtime
-from ntops_quant.torch import checks
+from ntops_quant.torch import checks, mxfp4_spread
 from ntops_quant.torch.mxfp4_launch import multiply
 from ntops_quant.torch.mxfp4_weight import Mxfp4Weight, check_weight
 
 
+@runtime.public
 def mxfp4_grouped_gemm(
     x: torch.Tensor,
     weight: Mxfp4Weight,
@@ -48,4 +49,9 @@ def mxfp4_grouped_gemm(
 
     y = checks.result(out, x, (*x.shape[:-1], n), x.dtype)
 
-    return multiply(x, weight, bias, offs, y=y) if runtime.computes(y) else y
+    if not runtime.computes(y):
+        return y
+
+    mxfp4_spread.note_use(weight, x)
+
+    return multiply(x, weight, bias, offs, y=y)

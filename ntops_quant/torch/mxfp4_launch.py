@@ -6,11 +6,8 @@ import torch
 
 from ntops_quant import runtime, tuning
 from ntops_quant.kernels.gemm.mxfp4_grouped_gemm import premake
+from ntops_quant.torch.mxfp4_spread import MAX_SPREAD
 from ntops_quant.torch.mxfp4_weight import Mxfp4Weight
-
-# The widest spread of a row's scales that each dtype holds exactly; in bf16, with room left for
-# small activations. Weights beyond it are decoded to fp32 instead.
-_MAX_SPREAD = {torch.bfloat16: 64, torch.float16: 24}
 
 
 class Routes(NamedTuple):
@@ -48,7 +45,7 @@ def multiply(
     m = routes.ids.numel() if routes else x.shape[-2]
     role = "plain" if routes is None else "gate_up" if activation.name else "down"
     locating = "uniform" if x.ndim == 3 else "ids" if ends is None else "ends"
-    relative = weight.spread <= _MAX_SPREAD[x.dtype]
+    relative = weight.spread <= MAX_SPREAD[x.dtype]
 
     # A map leaves this rank its share of the routes.
     rows = m * experts if locating == "uniform" else m

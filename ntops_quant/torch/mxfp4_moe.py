@@ -4,11 +4,12 @@ import torch
 
 from ntops_quant import runtime, tuning
 from ntops_quant.kernels.moe import sort_routes, sum_routes
-from ntops_quant.torch import checks
+from ntops_quant.torch import checks, mxfp4_spread
 from ntops_quant.torch.mxfp4_launch import Activation, Routes, multiply
 from ntops_quant.torch.mxfp4_weight import Mxfp4Weight, check_weight
 
 
+@runtime.public
 def mxfp4_moe(
     x: torch.Tensor,
     topk_ids: torch.Tensor,
@@ -64,6 +65,8 @@ def mxfp4_moe(
     if not runtime.computes(y):
         return y
 
+    mxfp4_spread.note_use(gate_up, x)
+    mxfp4_spread.note_use(down, x)
     routes = Routes(topk_ids.reshape(-1, top), topk_weights.reshape(-1, top), expert_map)
     ends, count = None, topk_ids.numel()
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ntops_quant.formats import mxfp4_layout
-from ntops_quant.torch import checks
+from ntops_quant.torch import checks, mxfp4_spread
 
 _BYTES_AT_ONCE = 1 << 23  # This bounds the scratch memory.
 
@@ -42,12 +42,20 @@ class Mxfp4Weight(torch.nn.Module):
         for name, tensor in (("words", words), ("scales", scales), ("tops", tops)):
             self.register_buffer(name, tensor.contiguous(), persistent=False)
 
+    @property  # type: ignore[no-redef]
+    def spread(self) -> int:
+        return mxfp4_spread.current(self._buffers["tops"], self.__dict__["spread"])  # type: ignore[arg-type]
+
+    @spread.setter
+    def spread(self, spread: int) -> None:
+        self.__dict__["spread"] = spread
+
     @property
     def shape(self) -> tuple[int, int, int]:
         """`(E, N, K)`."""
-        experts, n, columns, *group = self.blocks_shape
+        sizes = self.blocks_shape
 
-        return experts, n, columns * (32 if group else 2)
+        return sizes[0], sizes[1], sizes[2] * (32 if len(sizes) == 4 else 2)
 
     @property
     def device(self) -> torch.device:
@@ -66,7 +74,9 @@ class Mxfp4Weight(torch.nn.Module):
 
     def as_tensors(self) -> tuple[list[torch.Tensor], list[int]]:
         """Return what a registered op takes in place of these weights."""
-        return [self.words, self.scales, self.tops], [self.spread, *self.shape]
+        buffers: Any = self._buffers  # Each call asks, and a module's `__getattr__` is slow.
+
+        return [buffers["words"], buffers["scales"], buffers["tops"]], [self.spread, *self.shape]
 
     @classmethod
     def from_tensors(cls, tensors: list[torch.Tensor], numbers: list[int]) -> "Mxfp4Weight":
@@ -76,6 +86,14 @@ class Mxfp4Weight(torch.nn.Module):
 
     def __repr__(self) -> str:
         return f"Mxfp4Weight(shape={self.shape}, device='{self.device}')"
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        self.spread = self.spread  # The storage may know better, and is left behind.
+
+        return super()._apply(fn, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"spread": self.spread}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle may hold the fields alone, without a module's state.
@@ -117,11 +135,21 @@ class Mxfp4Weight(torch.nn.Module):
 
             return
 
+        if not assign and loaded.spread > (most := mxfp4_spread.most_loadable(self.tops)):
+            error_msgs.append(
+                f"`{names[1]}` must have a spread of at most {most}, since a CUDA graph has"
+                f" captured a kernel that needs it; got {loaded.spread}. Load with `assign=True`,"
+                " and capture the graph again."
+            )
+
+            return
+
         # Copying in place keeps captured graphs pointing at the weights.
         for name, tensor in loaded.named_buffers():
             setattr(self, name, tensor if assign else getattr(self, name).copy_(tensor))
 
         self.spread = loaded.spread
+        mxfp4_spread.note_load(self.tops, loaded.spread)
 
 
 def pack_mxfp4_weight(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight:

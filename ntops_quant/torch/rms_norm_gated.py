@@ -15,6 +15,7 @@ from ntops_quant.torch.fp8_quant import fp8_quant_per_group
 _ACTIVATIONS = {"swish": "swish", "silu": "swish", "sigmoid": "sigmoid"}
 
 
+@runtime.public
 def rms_norm_gated(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -49,6 +50,7 @@ def rms_norm_gated(
     return y if residual is None else (y, residual_out)
 
 
+@runtime.public
 def rms_norm_gated_fp8(
     x: torch.Tensor,
     weight: torch.Tensor,

@@ -39,7 +39,7 @@ def allocate(
 
 def stored(scale: torch.Tensor) -> torch.Tensor:
     """Triton has no E8M0 type, so such scales go as bytes."""
-    return scale.view(torch.uint8) if scale.dtype == torch.float8_e8m0fnu else scale
+    return scale.view(torch.uint8) if scale.dtype in checks.E8M0 else scale
 
 
 def single(

@@ -1,62 +1,13 @@
 """A launch plan gives what the wrapper would, and serves only the calls that it fits."""
 
-import ctypes
-
 import pytest
 import torch
-from triton.runtime.interpreter import GridExecutor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ntops_quant import mla_rope_cache, reference, rms_norm_gated, runtime
-from ntops_quant.runtime.compiler import interpreter
-from ntops_quant.runtime.dispatch import memory, plan
 from tests.calls import NAMES, assert_same_results, make
-from tests.support import BF16, DEVICE, assert_close, padded, randn, transposed
+from tests.support import BF16, assert_close, padded, randn, transposed
 
-
-def at(address, like):
-    """Return `like`, moved to `address`."""
-    if isinstance(like, TensorDescriptor):
-        return TensorDescriptor.from_tensor(
-            at(address.base.data_ptr(), like.base), like.block_shape
-        )
-
-    if not isinstance(like, torch.Tensor):
-        return address
-
-    data = (ctypes.c_byte * len(memory.extent(like))).from_address(address)
-
-    return torch.frombuffer(data, dtype=like.dtype).as_strided(like.shape, like.stride())
-
-
-@pytest.fixture(autouse=True)
-def recordings(monkeypatch):
-    """Count the calls that go through a wrapper. On the CPU, give the plans a launcher."""
-    calls, record, run = [], plan.record, interpreter.run
-
-    def interpret_and_note(function, grid, arguments):
-        def launch(*raw):
-            run(function, grid, list(map(at, raw[4:], arguments)))
-
-        run(function, grid, arguments)
-        plan.note(plan.Launch(launch, grid[0], arguments))
-
-    def allocate(shape, strides, dtype):
-        return torch.empty_strided(shape, strides, dtype=dtype)
-
-    if DEVICE.type == "cpu":
-        # The interpreter's copies to the host expect one storage for each address.
-        monkeypatch.setattr(GridExecutor, "_init_args_hst", lambda _, *arguments: arguments)
-        monkeypatch.setattr(GridExecutor, "_restore_args_dev", lambda *_: None)
-        monkeypatch.setattr(interpreter, "run", interpret_and_note)
-        monkeypatch.setattr(
-            plan, "_device_functions", lambda: (allocate, lambda: None, lambda _: 0)
-        )
-
-    monkeypatch.setattr(plan, "record", lambda *arguments: calls.append(1) or record(*arguments))
-    runtime.forget_plans()
-    yield calls
-    runtime.forget_plans()
+pytestmark = pytest.mark.usefixtures("recordings")
 
 
 def shifted(tensor):

@@ -5,7 +5,6 @@ import hashlib
 import linecache
 import math
 import sys
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -18,8 +17,7 @@ from ntops_quant.runtime.compiler.generate import generate
 from ntops_quant.runtime.dispatch.launcher import launch
 from ntops_quant.runtime.target import Target
 
-# Generating, compiling and interpreting each patch shared state while they run.
-_LOCK = threading.Lock()
+_LOCK = storage.LOCK
 
 # Offsets are 64-bit, but indices 32-bit, and those of a last tile run past the end.
 _MOST_INDICES = 2**31 - 2**16

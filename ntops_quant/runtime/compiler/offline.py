@@ -8,12 +8,11 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ntops_quant.runtime import target
+from ntops_quant.runtime import compat, target
 
 # An A100, an L40S, an H100, a B200 and an MI300X.
 GPUS = {
@@ -41,7 +40,7 @@ def compiling(gpu: str = "sm_90") -> Iterator[list[Any]]:
     driver = _Driver(GPUTarget("cuda", int(gpu[3:]), 32) if nvidia else GPUTarget("hip", gpu, 64))
 
     try:
-        with mock.patch.object(triton.runtime.driver, "_active", driver):
+        with compat.using_driver(driver):
             yield compiled
     finally:
         _COMPILED.reset(tokens[0])

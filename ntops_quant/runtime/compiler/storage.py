@@ -13,7 +13,14 @@ from unittest import mock
 
 from triton.runtime import cache
 
-_LOCK = threading.RLock()
+from ntops_quant.runtime import compat
+
+# Generating, compiling, interpreting and recording each patch the toolchain while they run. A fork
+# waits for them, or the child would keep the patches and a lock that no thread releases.
+LOCK = threading.RLock()
+os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release)
+
+_STOCK_CACHE = cache.FileCacheManager
 
 
 def import_ninetoothed() -> None:
@@ -31,7 +38,12 @@ def import_ninetoothed() -> None:
 @contextlib.contextmanager
 def checked_cache() -> Iterator[None]:
     """Have Triton check its cached files, unless the user gave it another kind of cache."""
-    with _LOCK, mock.patch.object(cache, "FileCacheManager", _CheckedCache):
+    name = compat.default_cache_name()
+
+    with LOCK, contextlib.ExitStack() as patches:
+        if getattr(cache, name) is _STOCK_CACHE and not os.environ.get("TRITON_CACHE_MANAGER"):
+            patches.enter_context(mock.patch.object(cache, name, _CheckedCache))
+
         yield
 
 

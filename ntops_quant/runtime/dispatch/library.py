@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,11 +10,9 @@ from typing import Any
 import torch
 
 from ntops_quant.runtime import mode
+from ntops_quant.runtime.dispatch import gradients
 
-# It gets the result's gradient and the arguments by name, and returns the first one's gradient.
-Backward = Callable[..., torch.Tensor]
-
-_LIBRARY = torch.library.Library("ntops_quant", "DEF")
+_LIBRARY = torch.library.Library("ntops_quant", "FRAGMENT")
 _TYPES: dict[Any, str] = {
     torch.Tensor: "Tensor",
     int: "int",
@@ -21,7 +20,7 @@ _TYPES: dict[Any, str] = {
     bool: "bool",
     str: "str",
     torch.dtype: "ScalarType",
-    tuple[int, int]: "int[]",
+    tuple[int, int]: "int[2]",
 }
 
 
@@ -36,6 +35,10 @@ class Parameter(typing.NamedTuple):
         """One for each of its `types`."""
         return (self.name, f"{self.name}_numbers")[: len(self.types)]
 
+    @property
+    def defaults(self) -> tuple[Any, ...]:
+        return (None, self.default)[-len(self.types) :]
+
 
 class Op:
     """One overload. It returns nothing if it has `written` parameters."""
@@ -46,7 +49,7 @@ class Op:
         function: Callable[..., Any],
         run: Callable[..., Any],
         written: Sequence[str],
-        backward: Backward | None,
+        backward: gradients.Backward | None,
     ) -> None:
         signature = inspect.signature(function, eval_str=True)
         self._name, self._function, self._run, self._written = name, function, run, written
@@ -56,20 +59,18 @@ class Op:
             if parameter.name != "out" or "out" in written
         ]
         self._names = [slot for p in self._parameters for slot in p.names]
+        self._defaults = [value for p in self._parameters for value in p.defaults]
         self._doubled = [p for p in self._parameters if len(p.types) == 2]
         single = signature.return_annotation is torch.Tensor
         self._returns = "()" if written else "Tensor" if single else "Tensor[]"
-        declared = [
-            f"{kind.replace('Tensor', f'Tensor(a{place}!)') if p.name in written else kind} {slot}"
-            for place, p in enumerate(self._parameters)
-            for slot, kind in zip(p.names, p.types, strict=True)
-        ]
-        _LIBRARY.define(f"{name}({', '.join(declared)}) -> {self._returns}")
+        _LIBRARY.define(f"{name}({_declare(self._parameters, written)}) -> {self._returns}")
         _LIBRARY.impl(name, self._real, "CompositeExplicitAutograd")
         torch.library.register_fake(f"ntops_quant::{name}", self._fake, lib=_LIBRARY)
         self._op = getattr(torch.ops.ntops_quant, name).default
 
-        if not written:
+        if written:
+            _LIBRARY.impl(name, self._track, "Autograd", with_keyset=True)
+        else:
             self._backward = backward
             torch.library.register_autograd(
                 self._op, self._gradients, setup_context=self._save, lib=_LIBRARY
@@ -100,7 +101,8 @@ class Op:
         return flat
 
     def _unflatten(self, flat: Sequence[Any]) -> dict[str, Any]:
-        arguments = dict(zip(self._names, flat, strict=True))
+        # The dispatcher leaves out the last arguments where they equal their defaults.
+        arguments = dict(zip(self._names, (*flat, *self._defaults[len(flat) :]), strict=True))
 
         for parameter in self._doubled:
             first, second = map(arguments.pop, parameter.names)
@@ -130,9 +132,26 @@ class Op:
 
         return [t.clone() if any(t is value for value in flat) else t for t in tensors]
 
+    def _track(self, keys: Any, *flat: Any) -> None:
+        """The autograd kernel of an op that writes."""
+        tensors = [value for value in flat if isinstance(value, torch.Tensor)]
+        gradients.refuse_tangents(self._name, tensors)
+        sources = [t for t in tensors if t.requires_grad] if torch.is_grad_enabled() else []
+        tracking: Any = contextlib.nullcontext()
+
+        if sources:
+            named = zip(self._names, flat, strict=False)
+            written = [
+                value for name, value in named if name in self._written and value is not None
+            ]
+            tracking = gradients.overwriting(self._name, written, sources)
+
+        with tracking, torch._C._AutoDispatchBelowAutograd():
+            self._op.redispatch(keys & torch._C._after_autograd_keyset, *flat)
+
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         if self._backward is None:
-            ctx.inputs = torch.utils._pytree.tree_map(_Stub.of, list(inputs))
+            ctx.inputs = list(map(gradients.stubs, inputs))
         else:
             ctx.inputs = [None if isinstance(v, torch.Tensor) else v for v in inputs]
             ctx.save_for_backward(*(v if isinstance(v, torch.Tensor) else None for v in inputs))
@@ -145,39 +164,9 @@ class Op:
 
             return self._backward(gradient, **self._unflatten(flat)), *[None] * (len(flat) - 1)
 
-        # The refusal is an op too, so that a compiler, which traces this ahead, does not meet it.
-        gradients = gradient if isinstance(gradient, list) else [gradient]
+        given = gradient if isinstance(gradient, list) else [gradient]
 
-        def refused(value: Any) -> Any:
-            if isinstance(value, list) and any(isinstance(item, _Stub) for item in value):
-                return list(map(refused, value))
-
-            if isinstance(value, _Stub) and value.wanted:
-                return torch.ops.ntops_quant.no_backward(
-                    gradients, value.shape, value.dtype, self._name
-                )
-
-            return None
-
-        return tuple(map(refused, ctx.inputs))
-
-
-class _Stub:
-    """What a gradient of a tensor would look like, without holding on to the tensor."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.shape, self.dtype, self.wanted = tensor.shape, tensor.dtype, tensor.requires_grad
-
-    @staticmethod
-    def of(value: Any) -> Any:
-        return _Stub(value) if isinstance(value, torch.Tensor) else None
-
-
-def refuse_backward(name: str, *_: Any) -> typing.NoReturn:
-    raise RuntimeError(
-        f"`ntops_quant.{name}` has no backward pass. Detach its arguments, or call it under"
-        " `torch.no_grad()`."
-    )
+        return tuple(gradients.refusal(self._name, given, ctx.inputs[: len(ctx.needs_input_grad)]))
 
 
 def _parameter(parameter: inspect.Parameter) -> Parameter:
@@ -192,12 +181,23 @@ def _parameter(parameter: inspect.Parameter) -> Parameter:
     return Parameter(name, default, tuple(kind + "?" * (len(options) > 1) for kind in types))
 
 
-_LIBRARY.define(
-    "no_backward(Tensor[] gradients, SymInt[] shape, ScalarType dtype, str name) -> Tensor"
-)
-_LIBRARY.impl("no_backward", lambda *flat: refuse_backward(flat[-1]), "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "ntops_quant::no_backward",
-    lambda gradients, shape, dtype, _: gradients[0].new_empty(shape, dtype=dtype),
-    lib=_LIBRARY,
-)
+def _declare(parameters: Sequence[Parameter], written: Sequence[str]) -> str:
+    declared: list[str] = []
+    optional = True
+
+    for place, p in reversed(list(enumerate(parameters))):
+        # A schema cannot spell infinity, nor have a required parameter after an optional one.
+        optional &= p.default not in (inspect.Parameter.empty, math.inf, -math.inf)
+
+        for name, kind, default in reversed(list(zip(p.names, p.types, p.defaults, strict=True))):
+            kind = kind.replace("Tensor", f"Tensor(a{place}!)") if p.name in written else kind
+            declared.append(f"{kind} {name}" + (f"={_literal(default)}" if optional else ""))
+
+    return ", ".join(reversed(declared))
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+
+    return repr(list(value) if isinstance(value, tuple) else value)

@@ -1,139 +1,127 @@
-"""Launch plans: a wrapper's allocations and launches, recorded and replayed with new addresses.
+"""Launch plans: a wrapper's allocations and launches, replayed with new addresses.
 
 A wrapper decides everything from its arguments' metadata. A later call with the same metadata would
-pass the same checks and make the same launches, so a plan skips straight to them.
+pass the same checks and make the same launches, so a plan skips straight to them. It is
+straight-line Python with the wrapper's signature.
 """
 
-import contextvars
-import dataclasses
-import types
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from ntops_quant.runtime.dispatch import memory
+from ntops_quant.runtime.dispatch import device, guard, memory, recording
+from ntops_quant.runtime.dispatch.guard import NoPlanError
 
-# A plan takes the tensor arguments' addresses and the tensors. It returns this if they do not fit.
-MISFIT = object()
-Plan = Callable[[list[int], list[torch.Tensor]], Any]
-
-
-class Launch(NamedTuple):
-    call: Callable[..., None]  # It takes the grid, the stream, and the arguments.
-    grid: int
-    arguments: Sequence[Any]
+# It returns the wrapper's result, or `guard.MISFIT` before it has done anything.
+Plan = Callable[..., Any]
 
 
-@dataclasses.dataclass
-class _Recording:
-    allocations: list[torch.Tensor] = dataclasses.field(default_factory=list)
-    launches: list[Launch] = dataclasses.field(default_factory=list)
+def write(
+    name: str,
+    signature: inspect.Signature,
+    arguments: dict[str, Any],
+    written: Sequence[torch.Tensor],
+    recorded: recording.Recording,
+    result: Any,
+) -> Plan | None:
+    """Return the plan of a call, if it has one. It wrote the arguments `written` in place."""
+    if not (recorded.launches and recorded.repeatable):
+        return None
 
-
-class _NoPlanError(Exception):
-    """The wrapper used memory that is neither an argument nor from `empty`, such as a copy."""
-
-
-_RECORDING: contextvars.ContextVar[_Recording | None] = contextvars.ContextVar(
-    "recording", default=None
-)
-
-
-def empty(
-    like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None = None
-) -> torch.Tensor:
-    """Allocate on `like`'s device. Wrappers allocate nothing otherwise, and fill it by kernels."""
-    tensor = like.new_empty(shape, dtype=dtype)
-
-    if recording := _RECORDING.get():
-        recording.allocations.append(tensor)
-
-    return tensor
-
-
-def note(launch: Launch) -> None:
-    if recording := _RECORDING.get():
-        recording.launches.append(launch)
-
-
-def record(
-    call: Callable[[], Any], tensors: Sequence[torch.Tensor], written: Collection[int]
-) -> tuple[Any, Plan | None]:
-    """Return `call()`, and its plan if it has one. `written` are places in `tensors`."""
-    token = _RECORDING.set(recording := _Recording())
+    source = guard.Source()
+    passed = [
+        f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else p.name
+        for p in signature.parameters.values()
+    ]
 
     try:
-        result = call()
-    finally:
-        _RECORDING.reset(token)
+        writer = _Writer(source, guard.write(source, arguments), recorded)
+        writer.write(result, written, again=", ".join([name, *passed]))
+    except NoPlanError:
+        return None
 
-    if not recording.launches:
-        return result, None
-
-    try:
-        return result, _Writer(recording, tensors).write(result, written)
-    except _NoPlanError:
-        return result, None
+    return source.function(name, signature)
 
 
 class _Writer:
-    """Writes a plan as straight-line Python: `p` has the arguments' addresses, `t` the tensors."""
+    """In a plan, `_p` are the arguments' addresses, `_n` new tensors, and `_a` their addresses."""
 
-    def __init__(self, recording: _Recording, tensors: Sequence[torch.Tensor]) -> None:
-        self._recording, self._tensors = recording, tensors
-        self._extents = list(map(memory.extent, tensors))
-        self._allocations = list(map(memory.extent, recording.allocations))
-        self._layouts = list(recording.allocations)
-        self._names: dict[str, Any] = {"MISFIT": MISFIT, "described": _described}
-        self._misfits: set[str] = set()
+    def __init__(
+        self, source: guard.Source, tensors: dict[str, torch.Tensor], recorded: recording.Recording
+    ) -> None:
+        self._source, self._tensors, self._recorded = source, tensors, recorded
+        self._extents = list(map(memory.extent, tensors.values()))
+        self._allocations = list(map(memory.extent, recorded.allocations))
+        self._layouts = list(recorded.allocations)
+        self._conditions: dict[str, None] = {}
 
-    def write(self, result: Any, written: Collection[int]) -> Plan:
-        device = self._tensors[0].device
-        results = result if isinstance(result, tuple) else () if result is None else (result,)
-        returned = ", ".join(map(self._result, results)) or "None"
+    def write(self, result: Any, written: Sequence[torch.Tensor], again: str) -> None:
+        source, name, lines = self._source, self._source.name, self._source.lines
+        index = next(iter(self._tensors.values())).device.index
+        allocate, current, stream, capturing = map(name, device.functions())
+        returned = self._result(result)
         launches = [
-            f"{self._name(call)}({grid}, 1, 1, stream, {', '.join(map(self._argument, arguments))})"
-            for call, grid, arguments in self._recording.launches
+            f"{name(launch.call)}({', '.join(map(self._argument, launch.arguments))})"
+            for launch in self._recorded.launches
+        ]
+        name([launch.owner for launch in self._recorded.launches])
+        changed = [key for key, t in self._tensors.items() if any(t is w for w in written)]
+
+        for key in changed:
+            self._keep_apart(list(self._tensors).index(key))
+
+        lines += [f"_p{i} = {key}.data_ptr()" for i, key in enumerate(self._tensors)]
+        source.require(*self._alignments(), *self._conditions)
+        lines += [
+            f"if {current}() != {index} or {name(device.thread)}.unbound:",
+            f"    return {name(device.run_on)}({index}, {again})",
+            f"_stream = {stream}({index})",
         ]
 
-        for i in written:
-            for j in range(len(self._tensors)):
-                self._keep_apart(i, j)
+        # The default stream, whose handle is 0, cannot be captured.
+        if self._recorded.asks_for_capture:
+            source.require(f"not (_stream and {capturing}())")
 
-        allocate, current, stream = map(self._name, _device_functions())
-        lines = [
-            f"if {' or '.join(self._misfits) or False}: return MISFIT",
-            f"if {current}() != {device.index}:",
-            f"    with {self._name(torch.cuda.device)}({device.index}): return plan(p, t)",
-            *(
-                f"n{i} = {allocate}({tuple(t.shape)}, {t.stride()}, {self._name(t.dtype)})"
-                for i, t in enumerate(self._layouts)
-            ),
-            *(f"a{i} = n{i}.data_ptr()" for i in range(len(self._layouts))),
-            f"stream = {stream}({device.index})",
-            *launches,
-            f"return {returned}",
-        ]
-        exec("\n    ".join(["def plan(p, t):", *lines]), self._names)
+        for i, t in enumerate(self._layouts):
+            lines.append(f"_n{i} = {allocate}({tuple(t.shape)}, {t.stride()}, {name(t.dtype)})")
+            lines.append(f"_a{i} = _n{i}.data_ptr()")
 
-        return self._names["plan"]
+        lines += launches
 
-    def _name(self, value: Any) -> str:
-        self._names[name := f"c{len(self._names)}"] = value
+        if counted := [key for key in changed if not self._tensors[key].is_inference()]:
+            lines.append(f"{name(memory.count_writes)}(({', '.join(counted)},))")
 
-        return name
+        lines.append(f"return {returned}")
+
+    def _alignments(self) -> list[str]:
+        """Triton compiles for each pointer's alignment to 16 bytes."""
+        offsets = {f"_p{i}": extent.start & 15 for i, extent in enumerate(self._extents)}
+        aligned = " | ".join(address for address, offset in offsets.items() if not offset) or 0
+
+        return [f"not ({aligned}) & 15", *(f"{p} & 15 == {at}" for p, at in offsets.items() if at)]
 
     def _argument(self, value: Any) -> str:
+        if value is recording.STREAM:
+            return "_stream"
+
         if isinstance(value, torch.Tensor):
             return self._address(value)
 
-        if hasattr(value, "block_shape"):
-            fields = vars(value) | {"base": None}
+        if isinstance(value, recording.TensorMap):
+            return f"{self._source.name(value.encode)}({self._address(value.base)})"
 
-            return f"described({self._name(fields)}, {self._address(value.base)})"
+        if type(value) in (tuple, list):
+            items = "".join(f"{self._argument(item)}, " for item in value)
 
-        return repr(value) if type(value) is int else self._name(value)
+            # One without an address, such as the kernel's metadata, is passed as it is.
+            if _varies(value):
+                return f"({items})" if type(value) is tuple else f"[{items}]"
+        elif hasattr(value, "data_ptr"):  # Scratch memory from an allocator of Triton's.
+            raise NoPlanError
+
+        return self._source.name(value)
 
     def _address(self, tensor: torch.Tensor) -> str:
         address = tensor.data_ptr()
@@ -143,55 +131,58 @@ class _Writer:
 
         for i, extent in enumerate(self._allocations):
             if address in extent:
-                return f"a{i} + {address - extent.start}"
+                return _plus(f"_a{i}", address - extent.start)
 
         if not (owners := [i for i, extent in enumerate(self._extents) if address in extent]):
-            raise _NoPlanError
+            raise NoPlanError
 
         # It may be a view of any of several arguments, so they must keep their distances.
-        self._misfits.update(self._moved(owners[0], other) for other in owners[1:])
+        self._conditions |= dict.fromkeys(self._unmoved(owners[0], other) for other in owners[1:])
 
-        return f"p[{owners[0]}] + {address - self._extents[owners[0]].start}"
+        return _plus(f"_p{owners[0]}", address - self._extents[owners[0]].start)
 
-    def _moved(self, i: int, j: int) -> str:
-        return f"p[{j}] - p[{i}] != {self._extents[j].start - self._extents[i].start}"
+    def _unmoved(self, i: int, j: int) -> str:
+        return f"_p{j} - _p{i} == {self._extents[j].start - self._extents[i].start}"
 
-    def _keep_apart(self, i: int, j: int) -> None:
+    def _keep_apart(self, i: int) -> None:
         """Two arguments whose extents meet are known not to overlap only at today's distance."""
-        first, second = self._extents[i], self._extents[j]
+        for j in range(len(self._extents)):
+            if i != j:
+                low, high = sorted((i, j))
+                first, second = self._extents[low], self._extents[high]
+                meet = f"{-len(second)} < _p{high} - _p{low} < {len(first)}"
+                self._conditions[f"(not {meet} or {self._unmoved(low, high)})"] = None
 
-        if i != j:
-            meet = f"{-len(second)} < p[{j}] - p[{i}] < {len(first)}"
-            self._misfits.add(f"{meet} and {self._moved(i, j)}")
+    def _result(self, value: Any) -> str:
+        if value is None:
+            return "None"
 
-    def _result(self, tensor: torch.Tensor) -> str:
-        for i, argument in enumerate(self._tensors):
-            if tensor is argument:
-                return f"t[{i}]"
+        if type(value) is tuple:
+            return f"({''.join(f'{self._result(item)}, ' for item in value)})"
 
-        for i, extent in enumerate(self._allocations):
-            if memory.extent(tensor) == extent:
-                self._layouts[i] = tensor
+        for key, argument in self._tensors.items():
+            if value is argument:
+                return key
 
-                return f"n{i}"
+        # A subclass makes results of its own class, with whatever else they carry.
+        for i, extent in enumerate(self._allocations if type(value) is torch.Tensor else ()):
+            if memory.extent(value) == extent:
+                self._layouts[i] = value
 
-            if tensor.data_ptr() == extent.start and tensor.dtype == self._layouts[i].dtype:
-                return f"n{i}.as_strided({tuple(tensor.shape)}, {tensor.stride()})"
+                return f"_n{i}"
 
-        raise _NoPlanError
+            if value.data_ptr() == extent.start and value.dtype == self._layouts[i].dtype:
+                return f"_n{i}.as_strided({tuple(value.shape)}, {value.stride()})"
 
-
-def _described(fields: dict[str, Any], address: int) -> Any:
-    """Return what Triton's launcher reads of a `TensorDescriptor`."""
-    return types.SimpleNamespace(
-        **fields | {"base": types.SimpleNamespace(data_ptr=lambda: address)}
-    )
+        raise NoPlanError
 
 
-def _device_functions() -> tuple[Callable[..., Any], ...]:
-    """Return the functions that Inductor's code uses to allocate, and to find device and stream."""
-    return (
-        torch._C._dynamo.guards._empty_strided_cuda,  # type: ignore[attr-defined]
-        torch._C._cuda_getDevice,
-        torch._C._cuda_getCurrentRawStream,
-    )
+def _plus(address: str, offset: int) -> str:
+    return f"{address} + {offset}" if offset else address
+
+
+def _varies(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return any(map(_varies, value))
+
+    return isinstance(value, torch.Tensor | recording.TensorMap)

@@ -1,0 +1,41 @@
+"""The spread of MXFP4 weights' scales, which chooses the kernel that decodes them.
+
+A load in place changes the weights of all that share their buffers, such as an exported module or a
+CUDA graph. So what they must agree on is kept with the buffers' storage.
+"""
+
+from typing import Any
+
+import torch
+
+from ntops_quant import runtime
+
+# The widest spread of a row's scales that each dtype holds exactly; in bf16, with room left for
+# small activations. Weights beyond it are decoded to fp32 instead.
+MAX_SPREAD = {torch.bfloat16: 64, torch.float16: 24}
+
+
+def current(tops: torch.Tensor, known: int) -> int:
+    """Return the spread to go by, for a holder of `tops` that last knew it as `known`."""
+    if torch.compiler.is_dynamo_compiling():  # The op asks again when it runs.
+        return known
+
+    loaded = getattr(tops.untyped_storage(), "loaded_spread", 0)
+
+    return loaded if loaded > known else known
+
+
+def note_load(tops: torch.Tensor, spread: int) -> None:
+    storage: Any = tops.untyped_storage()
+    storage.loaded_spread = spread
+
+
+def note_use(weight: Any, x: torch.Tensor) -> None:
+    """A CUDA graph keeps the kernel that multiplies `x` now, so later loads must suit that one."""
+    if runtime.is_captured(x) and weight.spread <= MAX_SPREAD[x.dtype]:
+        storage = weight.tops.untyped_storage()
+        storage.captured_spread = min(MAX_SPREAD[x.dtype], most_loadable(weight.tops))
+
+
+def most_loadable(tops: torch.Tensor) -> int:
+    return getattr(tops.untyped_storage(), "captured_spread", 255)
