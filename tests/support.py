@@ -1,17 +1,21 @@
 """Inputs and comparisons that the tests share."""
 
 import inspect
+import re
 
 import ml_dtypes
 import numpy as np
+import pytest
 import torch
 
 import ntops_quant
 from ntops_quant import reference
+from ntops_quant.runtime import compat
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+E8M0 = compat.E8M0 or torch.uint8  # An old Torch has only the bytes.
 
 _RTOL = {BF16: 2**-7, F16: 2**-10, F32: 1e-5}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -62,6 +66,17 @@ def far_apart(tensor):
 
 def signature(function):
     return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
+
+
+def refused(message):
+    """Expect `TypeError` for a wrong type or dtype, and `ValueError` for anything else."""
+    of_type = re.search("have dtype|be a tensor|be a number; got|come from", message)
+
+    return pytest.raises(TypeError if of_type else ValueError, match=message)
+
+
+def as_e8m0(powers_of_two):
+    return (powers_of_two.log2() + 127).byte().view(E8M0)
 
 
 def assert_close(got, want, dtype, atol=2**-12):

@@ -2,6 +2,7 @@
 
 import contextlib
 import platform
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -43,6 +44,14 @@ def using_driver(driver: Any) -> contextlib.AbstractContextManager[Any]:
 def default_cache_name() -> str:
     """Return the variable of `triton.runtime.cache` whose class Triton makes its caches from."""
     return "__cache_cls" if "__cache_cls" in vars(cache) else "FileCacheManager"
+
+
+def cuobjdump() -> str:
+    """Return the path of the disassembler that comes with Triton."""
+    if hasattr(triton, "knobs"):
+        return triton.knobs.nvidia.cuobjdump.path
+
+    return str(Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump")
 
 
 def launch_hooks() -> tuple[Any, Any]:

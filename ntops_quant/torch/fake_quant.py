@@ -1,6 +1,7 @@
 """Fake quantization for training, with the straight-through gradient."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -116,23 +117,19 @@ def _launch(
     if not runtime.computes(y):
         return y
 
-    if grid.axis is None:
-        height, width, by_column = 1, views.elements(x).shape[-1], False
-    else:
-        inner = math.prod(x.shape[grid.axis :][1:])
-        by_column = inner == 1
-        height, width = (1, len(scale)) if by_column else (len(scale), inner)
+    width, viewed = _layout(x, grid.axis)
 
     # An absent tensor has a stand-in, which the kernel leaves alone.
     values = {"y": y, "x": x, "grad": x if grad is None else grad}
     channels = {"scale": scale, "zero_point": scale if zero_point is None else zero_point}
+    channels = {name: viewed(tensor) for name, tensor in channels.items()}
     target = runtime.target_of(x.device)
     runtime.kernel(
         premake,
         target,
-        height=height,
+        leading=views.leading(*channels.values()),
         width=width,
-        by_column=by_column,
+        by="" if grid.axis is None else "row" if channels["scale"].shape[-1] == 1 else "column",
         fmt=grid.fmt,
         qmin=grid.qmin,
         qmax=grid.qmax,
@@ -141,8 +138,26 @@ def _launch(
         native=target.native,
         **tuning.cast(x.numel(), width, False)._asdict(),
     )(
-        **{name: tensor.reshape(-1, height, width) for name, tensor in values.items()},
-        **{name: tensor.view(1, height, -1) for name, tensor in channels.items()},
+        **{name: tensor.reshape(-1, width) for name, tensor in values.items()},
+        **channels,
     )
 
     return y
+
+
+def _layout(x: torch.Tensor, axis: int | None) -> tuple[int, Callable[..., torch.Tensor]]:
+    """Return the width of the kernel's rows, and what views a scale as the kernel takes it.
+
+    A kernel is built for each width, so the last axis is preferred to a product of several.
+    """
+    if axis is None:
+        return views.elements(x).shape[-1], lambda scale: scale.view(1, 1)
+
+    if (axis := axis % x.ndim) == x.ndim - 1 > 0 and x.shape[-1] > 1:
+        return x.shape[-1], lambda scale: scale[None]
+
+    inner = math.prod(x.shape[axis + 1 :])
+    width = x.shape[-1] if axis < x.ndim - 1 and x.shape[-1] % 16 == 0 else inner
+    sizes = math.prod(x.shape[:axis]), -1, inner // width, 1
+
+    return width, lambda scale: views.rows(scale[None, :, None, None].expand(sizes))

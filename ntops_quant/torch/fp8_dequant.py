@@ -44,10 +44,11 @@ def fp8_dequant(
     if per_tensor:
         codes = views.elements(codes)
         scale = scale.view(1, 1).expand(codes.numel() // codes.shape[-1], 1)
-    elif block[0] == 1 or q.shape[-2] == 1:
-        codes, scale = views.rows(codes), views.rows(scale)
+    elif block[0] == 1 or scale.shape[-2] == 1:
+        # A matrix's rows share the scales of its only row of blocks, however tall those are.
+        codes, scale = views.rows(codes), views.rows(scale.expand(*q.shape[:-1], -1))
     else:
-        height = q.shape[-2] if block[0] == -1 else block[0]
+        height = block[0]
         scale = scale[None] if q.ndim == 2 else scale
 
     width, target = codes.shape[-1], runtime.target_of(q.device)

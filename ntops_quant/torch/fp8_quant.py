@@ -17,6 +17,7 @@ from ntops_quant.torch import checks, scales, views
 Quantized = tuple[torch.Tensor, torch.Tensor]
 
 _MOST_MAXIMA = 512  # Programs that search a tensor for its largest magnitude.
+_USUAL_HEIGHT = 128  # Of a block.
 
 
 @runtime.public
@@ -160,7 +161,9 @@ def fp8_quant_per_block(
 
     x, target = x[(None,) * (3 - x.ndim)], runtime.target_of(x.device)
     rows, width = x.shape[-2:]
-    height = rows if block[0] == -1 else block[0]
+
+    # One kernel serves every row count. Up to the usual height, that of the block itself does.
+    height = -1 if block[0] > max(rows, _USUAL_HEIGHT) else block[0]
     group = checks.group_size("block", block[1], width)
     runtime.kernel(
         block_kernel.premake,
@@ -172,11 +175,11 @@ def fp8_quant_per_block(
         fmt=fmt,
         pow2=bool(pow2_scale),
         native=target.native,
-        **tuning.block_cast(height, group)._asdict(),
+        **tuning.block_cast(_USUAL_HEIGHT if height == -1 else height, group)._asdict(),
     )(
         q=q.view(torch.uint8).view(-1, rows, width),
         x=x,
-        scales=scales.stored(scale).view(-1, -(-rows // height), grid[-1]),
+        scales=scales.stored(scale).view(-1, 1 if height == -1 else -(-rows // height), grid[-1]),
     )
 
     return q, scale

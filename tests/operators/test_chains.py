@@ -5,7 +5,7 @@ import torch
 
 import ntops_quant as nq
 from ntops_quant import reference
-from tests.support import F32, assert_close, randn
+from tests.support import E8M0, F32, assert_close, randn
 
 # Rounding to three mantissa bits leaves an error of 2.65% RMS in one operand.
 FP8_ERROR = 0.0265
@@ -28,7 +28,7 @@ def test_activations_alone():
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"scale_layout": "tma"}, {"pow2_scale": True, "scale_dtype": torch.float8_e8m0fnu}],
+    [{}, {"scale_layout": "tma"}, {"pow2_scale": True, "scale_dtype": E8M0}],
     ids=str,
 )
 def test_w8a8(options):

@@ -18,6 +18,7 @@ from tests.support import (
     padded,
     randn,
     random_bytes,
+    refused,
     ties_and_neighbours,
 )
 
@@ -109,5 +110,5 @@ def test_no_rows():
     ],
 )
 def test_bad_input(function, arguments, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with refused(message):
         function(*arguments)

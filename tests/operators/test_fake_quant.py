@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import ntops_quant
 from ntops_quant import fake_quant, fake_quant_fp8, reference
 from tests.strategies import FORMATS, activations
-from tests.support import BF16, DEVICE, F16, F32, every_value, randn, ties_and_neighbours
+from tests.support import BF16, DEVICE, F16, F32, every_value, randn, refused, ties_and_neighbours
 
 
 def value_and_gradient(function, x, grad, *arguments, **options):
@@ -103,5 +103,5 @@ def test_no_rows():
     ],
 )
 def test_bad_input(call, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with refused(message):
         call()

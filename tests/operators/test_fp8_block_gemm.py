@@ -7,6 +7,7 @@ from tests.support import (
     DEVICE,
     E4M3,
     E5M2,
+    E8M0,
     F16,
     F32,
     assert_close,
@@ -16,6 +17,7 @@ from tests.support import (
     padded,
     randn,
     random_bytes,
+    refused,
     transposed,
 )
 
@@ -117,7 +119,7 @@ def test_every_code(dtype):
 
 @ROWS
 def test_e8m0_scales(m):
-    scale_a = random_bytes(m, 3, low=124, high=130).view(torch.float8_e8m0fnu)
+    scale_a = random_bytes(m, 3, low=124, high=130).view(E8M0)
 
     check(make(m, 136, 384, scale_a=scale_a, scale_b=random_bytes(2, 3, low=124, high=130)))
 
@@ -209,5 +211,5 @@ def test_model_sizes_are_right_and_repeatable(m, n, k):
     ],
 )
 def test_bad_input(change, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with refused(message):
         fp8_block_gemm(**make(4, 576, 256) | change)

@@ -6,6 +6,7 @@ from tests.support import (
     BF16,
     DEVICE,
     E5M2,
+    E8M0,
     F16,
     F32,
     assert_close,
@@ -13,6 +14,7 @@ from tests.support import (
     far_apart,
     padded,
     randn,
+    refused,
     transposed,
 )
 
@@ -71,7 +73,7 @@ def test_other_blocks(block):
 
 
 @BOTH_CASTS
-@pytest.mark.parametrize("dtype", [BF16, torch.float8_e8m0fnu])
+@pytest.mark.parametrize("dtype", [BF16, E8M0])
 def test_scales_as_checkpoints_store_them(m, dtype):
     arguments = make(m)
     stored = arguments["weight_scale"].to(dtype)
@@ -169,5 +171,5 @@ def test_graphs_replay_side_by_side(m):
     ],
 )
 def test_bad_input(change, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with refused(message):
         fp8_linear(**make(3) | change)

@@ -12,6 +12,7 @@ from tests.support import (
     DEVICE,
     E4M3,
     E5M2,
+    E8M0,
     F16,
     F32,
     assert_matches_reference,
@@ -22,6 +23,7 @@ from tests.support import (
     independent_codes,
     independent_values,
     randn,
+    refused,
     ties_and_neighbours,
     transposed,
 )
@@ -192,7 +194,7 @@ def test_one_axis_and_none():
         ("column", F32, (1, 5)),
         ("tma", F32, (1, 8)),
         ("row", torch.uint8, (2, 1)),
-        ("tma", torch.float8_e8m0fnu, (1, 16)),
+        ("tma", E8M0, (1, 16)),
     ],
 )
 @pytest.mark.parametrize(("cast", "block"), [(CASTS[2], (1, 128)), (CASTS[3], (128, 128))])
@@ -301,5 +303,5 @@ def test_bytes_equal_vllms(dtype):
     ],
 )
 def test_bad_input(name, arguments, options, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with refused(message):
         getattr(ntops_quant, name)(*arguments, **options)

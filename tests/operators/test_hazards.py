@@ -15,14 +15,17 @@ from tests.support import (
     BF16,
     DEVICE,
     E4M3,
+    E8M0,
     F16,
     F32,
+    as_e8m0,
     assert_close,
     assert_same_bits,
     checkpoint,
     far_apart,
     padded,
     randn,
+    refused,
     transposed,
 )
 
@@ -131,7 +134,7 @@ def test_a_bad_out_is_refused_and_left_alone(name):
         (y.half(), "have dtype"),
         (y[:1].expand(4, -1), "not overlap itself"),
     ]:
-        with pytest.raises((TypeError, ValueError), match=f"`out` must {message}"):
+        with refused(f"`out` must {message}"):
             call.run(out=out)
 
     first = next(iter(call.by_row.values()))
@@ -159,12 +162,13 @@ def test_scale_layouts_come_from_strides():
         nq.fp8_block_gemm(a, b, scale_a, scale_b[:1])
 
 
-@pytest.mark.parametrize(("scale", "dtype"), [(1.5, F32), (2, F32), (2, torch.float8_e8m0fnu)])
+@pytest.mark.parametrize(("scale", "dtype"), [(1.5, F32), (2, F32), (2, E8M0)])
 def test_scales_are_not_cut_to_powers_of_two(scale, dtype):
     ones, one = torch.ones(1, 128, device=DEVICE).to(E4M3), torch.ones(1, 1, device=DEVICE)
+    stored = one * scale if dtype == F32 else as_e8m0(one * scale)
 
-    assert nq.fp8_block_gemm(ones, ones, (one * scale).to(dtype), one).item() == 128 * scale
-    assert (nq.fp8_dequant(ones, (one * scale).to(dtype)) == scale).all()
+    assert nq.fp8_block_gemm(ones, ones, stored, one).item() == 128 * scale
+    assert (nq.fp8_dequant(ones, stored) == scale).all()
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from tests.support import (
     independent_values,
     randn,
     random_bytes,
+    refused,
     ties_and_neighbours,
 )
 
@@ -98,5 +99,5 @@ def test_no_rows():
     ],
 )
 def test_bad_input(call, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with refused(message):
         call()

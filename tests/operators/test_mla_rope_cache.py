@@ -17,6 +17,7 @@ from tests.support import (
     padded,
     randn,
     random_bytes,
+    refused,
 )
 
 WRITTEN = ("q_pe", "k_pe", "kv_cache")
@@ -182,7 +183,7 @@ def test_bad_input_overwrites_nothing(cache, change, message):
     arguments = make(cache) | change
     before = {name: arguments[name].clone() for name in WRITTEN}
 
-    with pytest.raises((TypeError, ValueError), match=message):
+    with refused(message):
         mla_rope_cache(**arguments)
 
     for name in WRITTEN:

@@ -10,6 +10,7 @@ from tests.strategies import DTYPES, activations
 from tests.support import (
     BF16,
     DEVICE,
+    E8M0,
     F16,
     F32,
     assert_matches_reference,
@@ -21,6 +22,7 @@ from tests.support import (
     independent_values,
     randn,
     random_bytes,
+    refused,
     ties_and_neighbours,
     transposed,
 )
@@ -45,7 +47,7 @@ def test_every_code_under_every_scale_against_ml_dtypes():
     codes = independent_values(unpack_nibbles(packed).byte(), ml_dtypes.float4_e2m1fn)
     want = codes * independent_values(scales, ml_dtypes.float8_e8m0fnu)
 
-    assert_same_bits(mxfp4_dequant(packed, scales.view(torch.float8_e8m0fnu), out_dtype=F32), want)
+    assert_same_bits(mxfp4_dequant(packed, scales.view(E8M0), out_dtype=F32), want)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -92,5 +94,5 @@ def test_no_rows():
     ],
 )
 def test_bad_input(call, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with refused(message):
         call()

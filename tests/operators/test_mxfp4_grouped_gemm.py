@@ -16,6 +16,7 @@ from tests.support import (
     padded,
     randn,
     random_bytes,
+    refused,
     transposed,
 )
 
@@ -187,5 +188,5 @@ def test_one_graph_serves_any_routing():
 def test_bad_input(change, message):
     weight = pack_mxfp4_weight(*checkpoint(2, 8, 64))
 
-    with pytest.raises((TypeError, ValueError), match=message):
+    with refused(message):
         mxfp4_grouped_gemm(**{"x": randn(4, 64), "weight": weight, "offs": ends(1, 3)} | change)

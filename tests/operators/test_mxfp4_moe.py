@@ -15,6 +15,7 @@ from tests.support import (
     far_apart,
     padded,
     randn,
+    refused,
     transposed,
 )
 
@@ -233,5 +234,5 @@ def test_one_graph_serves_any_routing(tokens):
     ],
 )
 def test_bad_input(change, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with refused(message):
         mxfp4_moe(**packed(make(3)) | change)

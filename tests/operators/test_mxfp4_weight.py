@@ -11,11 +11,13 @@ import torch
 from ntops_quant import Mxfp4Weight, pack_mxfp4_weight, unpack_mxfp4_weight
 from tests.support import (
     DEVICE,
+    E8M0,
     assert_same_bits,
     checkpoint,
     padded,
     randn,
     random_bytes,
+    refused,
     transposed,
 )
 
@@ -35,7 +37,7 @@ def test_unpack_returns_the_checkpoint(n, k, flat):
     blocks, scales = checkpoint(3, n, k, 0, 256)
 
     if flat:
-        blocks, scales = transposed(blocks.flatten(2)), scales.view(torch.float8_e8m0fnu)
+        blocks, scales = transposed(blocks.flatten(2)), scales.view(E8M0)
 
     weight = pack_mxfp4_weight(blocks, padded(scales))
 
@@ -154,5 +156,5 @@ def test_packing_a_gpt_oss_120b_layer_is_quick_and_needs_little_scratch():
     ],
 )
 def test_bad_checkpoint(blocks, scales, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with refused(message):
         pack_mxfp4_weight(blocks, scales)

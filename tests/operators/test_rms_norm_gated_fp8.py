@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ntops_quant import reference, rms_norm_gated, rms_norm_gated_fp8
-from tests.support import BF16, E4M3, F16, F32, assert_same_bits, padded, randn
+from tests.support import BF16, E4M3, E8M0, F16, F32, as_e8m0, assert_same_bits, padded, randn
 
 
 def check(x, weight, z=None, *, quant_group_size=128, pow2_scale=False, **options):
@@ -49,11 +49,11 @@ def test_the_reference_agrees():
 
 def test_scale_layout():
     x, weight = randn(5, 256), randn(256)
-    options = {"scale_layout": "tma", "scale_dtype": torch.float8_e8m0fnu}
+    options = {"scale_layout": "tma", "scale_dtype": E8M0}
     _, scale = rms_norm_gated_fp8(x, weight, pow2_scale=True, **options)
 
     assert scale.stride() == (1, 16)
-    assert_same_bits(scale.float(), rms_norm_gated_fp8(x, weight, pow2_scale=True)[1])
+    assert_same_bits(scale, as_e8m0(rms_norm_gated_fp8(x, weight, pow2_scale=True)[1]))
 
 
 @pytest.mark.gpu

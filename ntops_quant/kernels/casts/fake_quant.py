@@ -1,6 +1,6 @@
 """Quantizes and dequantizes at once or, going `backward`, masks the gradient where that clipped.
 
-Tensors are `[outer, rows, columns]`, and a scale varies with the row, the column, or neither. A
+Tensors are `[rows, columns]`, and a scale varies with the row, the column, or neither. A
 program owns one tile.
 """
 
@@ -14,21 +14,19 @@ from ntops_quant.kernels import groups
 from ntops_quant.language import Pair, constants
 
 
-def arrangement(y, x, grad, scale, zero_point, *flags, block, chunk):
+def arrangement(y, x, grad, scale, zero_point, *flags, by, block, chunk):
     def broadcast(tensor):
         down, across = tiles[0].shape
 
-        if tensor.shape[1] > 1:
-            tensor = groups.as_rows(tensor.expand((x.shape[0], -1, -1)))
+        if by == "row":
+            return groups.as_rows(tensor).tile((block, 1)).expand((-1, across))
 
-            return tensor.tile((block, 1)).expand((-1, across))
+        if by == "column":
+            return tensor.tile((1, chunk)).expand((down, -1))
 
-        if tensor.shape[2] > 1:
-            return tensor.squeeze(0).tile((1, chunk)).expand((down, -1))
+        return tensor.tile((1, 1)).expand((down, across))
 
-        return tensor.squeeze(0).tile((1, 1)).expand((down, across))
-
-    tiles = [groups.as_rows(tensor).tile((block, chunk)) for tensor in (y, x, grad)]
+    tiles = [tensor.tile((block, chunk)) for tensor in (y, x, grad)]
 
     return *tiles, broadcast(scale), broadcast(zero_point), *flags
 
@@ -51,9 +49,9 @@ def application(y, x, grad, scale, zero_point, fmt, qmin, qmax, has_zero_point, 
 
 def premake(
     *,
-    height: int,
+    leading: tuple[int, ...],
     width: int,
-    by_column: bool,
+    by: str,
     block: int,
     chunk: int,
     fmt: str,
@@ -63,13 +61,19 @@ def premake(
     backward: bool,
     native: bool,
 ) -> Pair:
-    """`fmt` is "int", "e4m3" or "e5m2". Scales are `[1, height, width if by_column else 1]`."""
-    channels = (1, height, width if by_column else 1)
+    """`fmt` is "int", "e4m3" or "e5m2".
+
+    The scale varies `by` "row", "column" or nothing. By row, it and the zero point are columns
+    whose rows lie on so many `leading` axes. Otherwise they are one row.
+    """
     tensors = (
-        *(Tensor(shape=(None, height, width), name=name) for name in ("y", "x", "grad")),
-        *(Tensor(shape=channels, name=name) for name in ("scale", "zero_point")),
+        *(Tensor(shape=(None, width), name=name) for name in ("y", "x", "grad")),
+        *(
+            Tensor(shape=(*[None] * axes, 1) if by == "row" else (1, width if by else 1), name=name)
+            for name, axes in zip(("scale", "zero_point"), leading, strict=True)
+        ),
         *constants(fmt=fmt, qmin=float(qmin), qmax=float(qmax), has_zero_point=has_zero_point),
         *constants(backward=backward, native=native),
     )
 
-    return functools.partial(arrangement, block=block, chunk=chunk), application, tensors
+    return functools.partial(arrangement, by=by, block=block, chunk=chunk), application, tensors

@@ -58,6 +58,7 @@ def mended_operations(builder: Any) -> dict[str, Callable[..., Any]]:
         "create_minnumf": lambda a, b: exact_binary_op(a, b, np.fmin),
         "create_masked_load": _load,
         "create_masked_store": _store,
+        "get_int1_ty": lambda: tl.int1,
         "get_bf16": lambda value: _narrow(np.array([value]), tl.bfloat16),
     }
 

@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import triton
 from triton.backends.compiler import GPUTarget
 
 from ntops_quant.runtime import compat, target
@@ -59,9 +58,7 @@ def machine_code(compiled: Any) -> dict[int, str]:
     with tempfile.TemporaryDirectory() as folder:
         cubin = pathlib.Path(folder, "kernel.cubin")
         cubin.write_bytes(compiled.asm["cubin"])
-        listing = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True
-        )
+        listing = subprocess.check_output([compat.cuobjdump(), "-sass", cubin], text=True)
 
     return {
         int(at, 16): text.strip() for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/(.*?);", listing)

@@ -100,7 +100,9 @@ def _checker(*tensors: torch.Tensor) -> Any:
     It compares class, shape, strides, dtype, device and `requires_grad`. It also compares the
     dispatch keys, which tell of a lazy negation, inference mode, a dispatch mode and a tracer.
     """
-    return torch._C._dynamo.guards.TensorGuards(
+    guards: Any = torch._C._dynamo.guards
+
+    return guards.TensorGuards(
         *tensors,
         dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
         dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],

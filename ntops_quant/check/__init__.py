@@ -1,0 +1,1 @@
+"""`python -m ntops_quant.check` compares each operator with its reference on the present device."""
