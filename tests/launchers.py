@@ -15,6 +15,14 @@ STREAM, HANDLE = 7000, 9000
 INTERPRET = interpreter.run
 
 
+@dataclasses.dataclass
+class Descriptor:
+    """What Triton's and Gluon's have in common."""
+
+    base: torch.Tensor
+    block_shape: list
+
+
 def at(value, like):
     """Return `like`, moved to the address that a launcher got for it."""
     if hasattr(like, "block_shape"):
@@ -31,26 +39,54 @@ def at(value, like):
     return torch.frombuffer(data, dtype=like.dtype).as_strided(like.shape, like.stride())
 
 
-def expanding(launcher):
-    """Encode the descriptors on the way, in a closure like Triton's."""
+def encoded(value):
+    if not hasattr(value, "block_shape"):
+        return value
 
-    def encoded(value):
-        if not hasattr(value, "block_shape"):
-            return value
-
-        return triton.runtime.driver.active.utils.fill_tma_descriptor(value.base.data_ptr(), 0)
-
-    return lambda *arguments: launcher(*map(encoded, arguments))
+    return triton.runtime.driver.active.utils.fill_tma_descriptor(value.base.data_ptr(), 0)
 
 
 class Flat:
-    """As NVIDIA's up to Triton 3.6. `run` takes the stream and the kernel's arguments."""
+    """As NVIDIA's in Triton 3.6. `run` takes the stream and the kernel's arguments."""
 
     def __init__(self, run):
-        self.launch = expanding(lambda grid, stream, handle, *values: run(stream, values))
+        def launcher(grid, stream, handle, *values):
+            run(stream, values)
+
+        self.launch = lambda *arguments: launcher(*map(encoded, arguments))
 
     def __call__(self, *arguments):
         self.launch(*arguments)
+
+
+class Nested:
+    """As AMD's in Triton 3.8: a flag comes first, and the kernel's arguments are one list."""
+
+    def __init__(self, run):
+        def launcher(cooperative, grid, stream, handle, values):
+            run(stream, values)
+
+        self.launch = lambda *arguments: launcher(*arguments[:-1], [*map(encoded, arguments[-1])])
+
+    def __call__(self, grid, stream, handle, *values):
+        self.launch(False, grid, stream, handle, values)
+
+
+class Bare:
+    """A fork's, with no function behind it."""
+
+    def __init__(self, run):
+        self._run = run
+
+    def __call__(self, grid, stream, handle, *values):
+        self._run(stream, values)
+
+
+class Opaque(Flat):
+    """A fork's, which takes the tensors' addresses before it calls its function."""
+
+    def __call__(self, *arguments):
+        self.launch(*(a.data_ptr() if isinstance(a, torch.Tensor) else a for a in arguments))
 
 
 def install(monkeypatch, kind=Flat):

@@ -79,6 +79,27 @@ def test_per_channel(x, axis, shifted):
     check("fake_quant", x, scale, zero_point, axis=axis)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((5,), 0),
+        ((1, 32), 0),
+        ((3, 1), 1),
+        ((3, 32), 0),
+        ((3, 32), 1),
+        ((2, 3, 32), 0),
+        ((2, 3, 32), 1),
+        ((2, 3, 2, 16), 1),
+        ((2, 3, 2, 5), 1),
+    ],
+)
+def test_each_way_to_lay_out_channels(shape, axis):
+    scale = torch.rand(shape[axis], device=DEVICE) / 4 + 0.1
+    zero_point = torch.randint(-3, 4, scale.shape, device=DEVICE)
+
+    check("fake_quant", randn(*shape), scale, zero_point, axis=axis)
+
+
 @given(activations(), FORMATS)
 def test_any_layout_in_fp8(x, fmt):
     check("fake_quant_fp8", x, scalar(0.01), fmt=fmt)

@@ -182,6 +182,18 @@ def test_no_rows(cast):
     )
 
 
+@pytest.mark.parametrize(("rows", "height"), [(3, 2**31), (130, -1), (130, 200), (130, 130)])
+def test_a_block_as_tall_as_the_matrix_or_taller(rows, height):
+    x = randn(2, rows, 40)
+    q, scale = ntops_quant.fp8_quant_per_block(x, block=(height, 32))
+    y = ntops_quant.fp8_dequant(q, scale, block=(height, 32))
+
+    for got, want in zip((q, scale), reference.fp8_quant_per_block(x, block=(-1, 32)), strict=True):
+        assert_same_bits(got, want)
+
+    assert_same_bits(y, reference.fp8_dequant(q, scale, block=(-1, 32)))
+
+
 def test_one_axis_and_none():
     assert_matches_reference("fp8_quant_per_tensor", randn())
     q, scale = assert_matches_reference("fp8_quant_per_group", randn(200))

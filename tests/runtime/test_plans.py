@@ -1,11 +1,14 @@
 """A launch plan gives what the wrapper would, and serves only the calls that it fits."""
 
+import concurrent.futures
+
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
-from ntops_quant import mla_rope_cache, reference, rms_norm_gated, runtime
+from ntops_quant import fp8_quant_per_block, mla_rope_cache, reference, rms_norm_gated, runtime
 from tests.calls import NAMES, assert_same_results, make
-from tests.support import BF16, assert_close, padded, randn, transposed
+from tests.support import BF16, DEVICE, F32, assert_close, padded, randn, transposed
 
 pytestmark = pytest.mark.usefixtures("recordings")
 
@@ -56,6 +59,62 @@ def test_options_and_the_portable_switch_are_part_of_the_key(recordings, monkeyp
 
     with pytest.raises(ValueError, match="`weight` must be on"):
         rms_norm_gated(x, gain.to("meta"), eps=128)
+
+
+def test_an_equal_option_of_another_type_is_still_refused():
+    x = randn(3, 256)
+    fp8_quant_per_block(x, block=(128, 128))
+
+    with pytest.raises(ValueError, match="`block` must be two integers"):
+        fp8_quant_per_block(x, block=(128.0, 128.0))
+
+
+def test_a_subclass_gets_the_same_kind_of_result_each_time():
+    class Tagged(torch.Tensor):
+        pass
+
+    x, gain = randn(3, 256), randn(256)
+    kinds = [type(rms_norm_gated(value, gain)) for value in (x, x.as_subclass(Tagged)) * 2]
+
+    assert kinds == [torch.Tensor, Tagged] * 2
+
+
+def test_a_wrapper_subclass_is_unwrapped_and_does_not_meet_a_plan():
+    x, other, gain = randn(3, 256), randn(3, 256), randn(256)
+    want = [rms_norm_gated(value, gain) for value in (x, other)]
+    got = rms_norm_gated(TwoTensor(x, other), gain)
+
+    assert_same_results([got.a, got.b], want)
+
+
+def test_a_lazily_negated_tensor_does_not_meet_a_plan():
+    pairs, gain = torch.randn(3, 256, dtype=torch.complex64, device=DEVICE), randn(256)
+
+    for x in (pairs.imag, pairs.conj().imag):
+        assert_close(rms_norm_gated(x, gain), reference.rms_norm_gated(x, gain), F32)
+
+
+def test_results_are_inference_tensors_only_in_inference_mode():
+    x, gain = randn(3, 256), randn(256)
+
+    for inference in (True, False, True, False):
+        with torch.inference_mode(inference):
+            assert rms_norm_gated(x, gain).is_inference() == inference
+
+
+@pytest.mark.parametrize("planned", [False, True])
+def test_a_new_threads_first_work_is_a_gemm(planned):
+    call = make("fp8_block_gemm", 64)
+    (want,) = call.run(batch_invariant=True)
+    out = torch.zeros_like(want)
+
+    if planned:
+        call.run(out=out.clone(), batch_invariant=True)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        got = pool.submit(call.run, out=out, batch_invariant=True).result()
+
+    assert_same_results(got, [want])
 
 
 def test_arguments_that_shared_memory_may_part_later():

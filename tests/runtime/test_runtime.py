@@ -9,7 +9,14 @@ import pytest
 import torch
 from ninetoothed import Tensor
 
-from ntops_quant import reference, rms_norm_gated, runtime
+from ntops_quant import (
+    fake_quant,
+    fp8_dequant,
+    fp8_quant_per_block,
+    reference,
+    rms_norm_gated,
+    runtime,
+)
 from ntops_quant.runtime.compiler import masks, offline
 from tests.machine_code import meta
 from tests.support import (
@@ -45,6 +52,31 @@ import torch, ntops_quant
 y = ntops_quant.rms_norm_gated(torch.full((2, 8), 3.0).bfloat16(), torch.ones(8))
 assert y.tolist() == [[1.0] * 8] * 2, y
 assert before.items() <= state().items()
+"""
+
+
+FORKED = """
+import os, signal, threading, torch, ntops_quant
+from ntops_quant.runtime.compiler import interpreter
+
+def norm():
+    return ntops_quant.rms_norm_gated(torch.full((2, 8), 3.0), torch.ones(8), eps=0).tolist()
+
+def announcing(*arguments, call=interpreter._call, **keywords):
+    inside.set()
+
+    return call(*arguments, **keywords)
+
+torch.set_num_threads(1)
+inside, interpreter._call = threading.Event(), announcing
+threading.Thread(target=norm).start()
+inside.wait()
+
+if not (child := os.fork()):
+    signal.alarm(60)
+    os._exit(norm() != [[1.0] * 8] * 2)
+
+assert os.waitpid(child, 0)[1] == 0
 """
 
 
@@ -108,6 +140,32 @@ def test_a_user_who_set_triton_interpret_gets_the_same():
     assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 0
 
 
+def test_a_child_forked_during_a_call_can_call():
+    assert subprocess.run([sys.executable, "-c", FORKED]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("value", "portable"),
+    [("1", True), ("On", True), ("0", False), ("false", False), ("off", False), ("NO ", False)],
+)
+def test_the_portable_switch(value, portable, monkeypatch):
+    monkeypatch.setenv("NTOPS_QUANT_PORTABLE", value)
+
+    assert runtime.target_of(torch.device("meta")).ptx != portable
+
+
+def test_an_unclear_portable_switch_is_refused(monkeypatch):
+    monkeypatch.setenv("NTOPS_QUANT_PORTABLE", "maybe")
+
+    with pytest.raises(ValueError, match=r"NTOPS_QUANT_PORTABLE must be one of.*'maybe'"):
+        rms_norm_gated(randn(2, 8), randn(8))
+
+
+def test_a_string_is_no_flag():
+    with pytest.raises(TypeError, match="`norm_before_gate` must be True or False"):
+        rms_norm_gated(randn(2, 8), randn(8), norm_before_gate="False")
+
+
 def test_threads_get_their_own_kernels():
     inputs = [(randn(2, width), randn(width)) for width in range(41, 49)]
 
@@ -145,10 +203,20 @@ def test_only_masks_that_must_hold_are_dropped(condition, needed):
     assert (condition in ast.unparse(kernel)) == needed
 
 
-def test_one_compiled_kernel_serves_every_row_count():
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: rms_norm_gated(x, meta(256)),
+        lambda x: fake_quant(x, meta(len(x), dtype=F32), axis=0),
+        lambda x: fp8_quant_per_block(x, block=(-1, 128)),
+        lambda x: fp8_dequant(x.to(E4M3), meta(1, 2, dtype=F32), block=(-1, 128)),
+    ],
+    ids=["norm", "a scale for each row", "one row of blocks", "its decoder"],
+)
+def test_one_compiled_kernel_serves_every_row_count(call):
     with offline.compiling() as kernels:
-        for rows in (1, 16, 999):
-            rms_norm_gated(meta(rows, 64), meta(64))
+        for rows in (2, 16, 999):
+            call(meta(rows, 256))
 
     assert len(kernels) == 3
     assert len(set(map(id, kernels))) == 1
