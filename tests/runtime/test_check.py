@@ -5,6 +5,12 @@ import torch
 
 import ntops_quant
 from ntops_quant.check.__main__ import main
+from tests.calls import NAMES
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_operator_passes(name):
+    assert main([name]) == 0
 
 
 def test_it_prints_the_versions_and_a_verdict_for_each(capsys):

@@ -5,7 +5,9 @@ import concurrent.futures
 import pytest
 import torch
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import ntops_quant
 from ntops_quant import fp8_quant_per_block, mla_rope_cache, reference, rms_norm_gated, runtime
 from tests.calls import NAMES, assert_same_results, make
 from tests.support import BF16, DEVICE, F32, assert_close, padded, randn, transposed
@@ -31,6 +33,22 @@ def test_a_plan_serves_other_tensors_of_the_same_kind(name, rows, recordings):
     assert len(recordings) == 2
     assert_same_results(got, want)
     assert [tensor.stride() for tensor in got] == [tensor.stride() for tensor in want]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_wrapper_computes_nothing_that_its_plan_would_skip(name):
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            used.add("view" if op.is_view else op.overloadpacket.__name__)
+
+            return op(*args, **kwargs or {})
+
+    arguments, used = make(name).on_meta().arguments, set()
+
+    with Spy():
+        getattr(ntops_quant, name).__wrapped__(**arguments)
+
+    assert used and used <= {"view", "new_empty"}
 
 
 @pytest.mark.parametrize(
