@@ -4,20 +4,15 @@ import pytest
 import torch
 
 import ntops_quant as nq
-from ntops_quant import reference
+from ntops_quant import nn, reference
 from ntops_quant.runtime.dispatch import recording
 from tests.support import F16, assert_close, checkpoint, randn
 
 pytestmark = pytest.mark.usefixtures("recordings")
 
 
-class Layer(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = nq.pack_mxfp4_weight(*checkpoint(1, 16, 64, 120, 124))
-
-    def forward(self, x):
-        return nq.mxfp4_grouped_gemm(x, self.weight)
+def linear():
+    return nn.Mxfp4Linear(nq.pack_mxfp4_weight(*checkpoint(1, 16, 64, 120, 124)))
 
 
 def state(spread):
@@ -29,19 +24,19 @@ def state(spread):
 
 
 def inputs():
-    x = randn(1, 2, 64, dtype=F16)
+    x = randn(2, 64, dtype=F16)
     x[..., :32] = 0
 
     return x
 
 
 def assert_multiplies(y, x, stored):
-    assert_close(y, reference.mxfp4_grouped_gemm(x.float(), tuple(stored.values())), F16)
+    assert_close(y, reference.mxfp4_grouped_gemm(x.float()[None], tuple(stored.values()))[0], F16)
 
 
 @pytest.mark.parametrize("holder", ["a plan", "the original of `to`", "an exported module"])
 def test_a_wider_spread_reaches(holder, monkeypatch):
-    layer, x, wide = Layer(), inputs(), state(40)
+    layer, x, wide = linear(), inputs(), state(40)
     call, weight = layer, layer.weight
 
     if holder == "an exported module":
@@ -57,7 +52,7 @@ def test_a_wider_spread_reaches(holder, monkeypatch):
 
 
 def test_a_load_that_a_captured_kernel_cannot_decode_is_refused(monkeypatch):
-    layer, x, narrow = Layer(), inputs(), state(0)
+    layer, x, narrow = linear(), inputs(), state(0)
     layer(x)
 
     if x.is_cuda:
