@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 import triton
 
+from ntops_quant.runtime import mode
 from ntops_quant.runtime.compat import TRITON
 from ntops_quant.runtime.compiler import storage
 
@@ -40,6 +41,10 @@ HOPPER = Target(
     132, 232448, fp8_dot=True, ptx=True, tma=True, dependent_launch=True, most_threads=1024
 )
 
+# Hopper's own path needs Triton 3.6.
+if TRITON < (3, 6):
+    HOPPER = Target(HOPPER.processors, HOPPER.shared_bytes)
+
 # What `meta` tensors stand for.
 assumed = contextvars.ContextVar("assumed", default=HOPPER)
 
@@ -48,7 +53,7 @@ def target_of(device: torch.device) -> Target:
     """Describe `device`. `NTOPS_QUANT_PORTABLE=1` turns the Hopper-only paths off."""
     target = assumed.get() if device.type == "meta" else _detect(device)
 
-    if os.environ.get("NTOPS_QUANT_PORTABLE", "0") not in ("", "0"):
+    if mode.portable():
         return target.portable()
 
     return target

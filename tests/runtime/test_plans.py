@@ -1,62 +1,18 @@
 """A launch plan gives what the wrapper would, and serves only the calls that it fits."""
 
-import ctypes
+import concurrent.futures
 
 import pytest
 import torch
-from triton.runtime.interpreter import GridExecutor
-from triton.tools.tensor_descriptor import TensorDescriptor
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from ntops_quant import mla_rope_cache, reference, rms_norm_gated, runtime
-from ntops_quant.runtime.compiler import interpreter
-from ntops_quant.runtime.dispatch import memory, plan
+import ntops_quant
+from ntops_quant import fp8_quant_per_block, mla_rope_cache, reference, rms_norm_gated, runtime
 from tests.calls import NAMES, assert_same_results, make
-from tests.support import BF16, DEVICE, assert_close, padded, randn, transposed
+from tests.support import BF16, DEVICE, F32, assert_close, padded, randn, transposed
 
-
-def at(address, like):
-    """Return `like`, moved to `address`."""
-    if isinstance(like, TensorDescriptor):
-        return TensorDescriptor.from_tensor(
-            at(address.base.data_ptr(), like.base), like.block_shape
-        )
-
-    if not isinstance(like, torch.Tensor):
-        return address
-
-    data = (ctypes.c_byte * len(memory.extent(like))).from_address(address)
-
-    return torch.frombuffer(data, dtype=like.dtype).as_strided(like.shape, like.stride())
-
-
-@pytest.fixture(autouse=True)
-def recordings(monkeypatch):
-    """Count the calls that go through a wrapper. On the CPU, give the plans a launcher."""
-    calls, record, run = [], plan.record, interpreter.run
-
-    def interpret_and_note(function, grid, arguments):
-        def launch(*raw):
-            run(function, grid, list(map(at, raw[4:], arguments)))
-
-        run(function, grid, arguments)
-        plan.note(plan.Launch(launch, grid[0], arguments))
-
-    def allocate(shape, strides, dtype):
-        return torch.empty_strided(shape, strides, dtype=dtype)
-
-    if DEVICE.type == "cpu":
-        # The interpreter's copies to the host expect one storage for each address.
-        monkeypatch.setattr(GridExecutor, "_init_args_hst", lambda _, *arguments: arguments)
-        monkeypatch.setattr(GridExecutor, "_restore_args_dev", lambda *_: None)
-        monkeypatch.setattr(interpreter, "run", interpret_and_note)
-        monkeypatch.setattr(
-            plan, "_device_functions", lambda: (allocate, lambda: None, lambda _: 0)
-        )
-
-    monkeypatch.setattr(plan, "record", lambda *arguments: calls.append(1) or record(*arguments))
-    runtime.forget_plans()
-    yield calls
-    runtime.forget_plans()
+pytestmark = pytest.mark.usefixtures("recordings")
 
 
 def shifted(tensor):
@@ -77,6 +33,22 @@ def test_a_plan_serves_other_tensors_of_the_same_kind(name, rows, recordings):
     assert len(recordings) == 2
     assert_same_results(got, want)
     assert [tensor.stride() for tensor in got] == [tensor.stride() for tensor in want]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_wrapper_computes_nothing_that_its_plan_would_skip(name):
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            used.add("view" if op.is_view else op.overloadpacket.__name__)
+
+            return op(*args, **kwargs or {})
+
+    arguments, used = make(name).on_meta().arguments, set()
+
+    with Spy():
+        getattr(ntops_quant, name).__wrapped__(**arguments)
+
+    assert used and used <= {"view", "new_empty"}
 
 
 @pytest.mark.parametrize(
@@ -105,6 +77,62 @@ def test_options_and_the_portable_switch_are_part_of_the_key(recordings, monkeyp
 
     with pytest.raises(ValueError, match="`weight` must be on"):
         rms_norm_gated(x, gain.to("meta"), eps=128)
+
+
+def test_an_equal_option_of_another_type_is_still_refused():
+    x = randn(3, 256)
+    fp8_quant_per_block(x, block=(128, 128))
+
+    with pytest.raises(ValueError, match="`block` must be two integers"):
+        fp8_quant_per_block(x, block=(128.0, 128.0))
+
+
+def test_a_subclass_gets_the_same_kind_of_result_each_time():
+    class Tagged(torch.Tensor):
+        pass
+
+    x, gain = randn(3, 256), randn(256)
+    kinds = [type(rms_norm_gated(value, gain)) for value in (x, x.as_subclass(Tagged)) * 2]
+
+    assert kinds == [torch.Tensor, Tagged] * 2
+
+
+def test_a_wrapper_subclass_is_unwrapped_and_does_not_meet_a_plan():
+    x, other, gain = randn(3, 256), randn(3, 256), randn(256)
+    want = [rms_norm_gated(value, gain) for value in (x, other)]
+    got = rms_norm_gated(TwoTensor(x, other), gain)
+
+    assert_same_results([got.a, got.b], want)
+
+
+def test_a_lazily_negated_tensor_does_not_meet_a_plan():
+    pairs, gain = torch.randn(3, 256, dtype=torch.complex64, device=DEVICE), randn(256)
+
+    for x in (pairs.imag, pairs.conj().imag):
+        assert_close(rms_norm_gated(x, gain), reference.rms_norm_gated(x, gain), F32)
+
+
+def test_results_are_inference_tensors_only_in_inference_mode():
+    x, gain = randn(3, 256), randn(256)
+
+    for inference in (True, False, True, False):
+        with torch.inference_mode(inference):
+            assert rms_norm_gated(x, gain).is_inference() == inference
+
+
+@pytest.mark.parametrize("planned", [False, True])
+def test_a_new_threads_first_work_is_a_gemm(planned):
+    call = make("fp8_block_gemm", 64)
+    (want,) = call.run(batch_invariant=True)
+    out = torch.zeros_like(want)
+
+    if planned:
+        call.run(out=out.clone(), batch_invariant=True)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        got = pool.submit(call.run, out=out, batch_invariant=True).result()
+
+    assert_same_results(got, [want])
 
 
 def test_arguments_that_shared_memory_may_part_later():
