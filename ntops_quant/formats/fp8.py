@@ -89,7 +89,9 @@ def decode_fp8(code: tl.tensor, fmt: tl.constexpr, native: tl.constexpr) -> tl.t
         value = code.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
         bits = tl.where(bits & 0x7F00 == 0x7F00, 0x7E00, bits & 0x8000 | (bits & 0x7F00) >> 1)
-        value = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+
+        # Before Triton 3.2, a plain number would make the product fp32.
+        value = bits.to(tl.uint16).to(tl.float16, bitcast=True) * tl.full((), 256, tl.float16)
 
     return value
 

@@ -15,12 +15,15 @@ from ntops_quant.language import rowwise
 
 
 @functools.cache
-def weight_format(dtype: str | None, ptx: bool) -> WeightFormat:
+def weight_format(dtype: str | None, ptx: bool, free_joins: bool) -> WeightFormat:
     """Decode to "bfloat16" or "float16" or, for scales that spread too wide for those, to fp32."""
     if dtype is None:
         return WeightFormat(128, 8, decode_absolute, None, scaling.widen)
 
-    decode = functools.partial(decode_relative, dtype=getattr(tl, dtype), ptx=ptx)
+    if free_joins:
+        decode = functools.partial(decode_relative, dtype=getattr(tl, dtype), ptx=ptx)
+    else:
+        decode = functools.partial(decode_by_shifts, dtype=getattr(tl, dtype))
 
     return WeightFormat(128, 8, decode, rescale, None)
 
@@ -42,6 +45,37 @@ def decode_relative(
         values = _multiply(_as_fp16(pairs), factors, "f16x2", dtype)
 
     return _as_matrix(values)
+
+
+@triton.jit
+def decode_by_shifts(
+    words: tl.tensor, scales: tl.tensor, tops: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
+    """This is `decode_relative` for a Triton that moves each join through shared memory.
+
+    The axes are `[group, pair, lane, value, row]`. Threads lie along the last ones, so each keeps
+    its words and opens them in place.
+    """
+    groups: tl.constexpr = words.shape[0] * 2
+    slabs: tl.constexpr = words.shape[1] * words.shape[2] // 128
+    word = tl.reshape(words.to(tl.uint32, bitcast=True), (groups // 2, slabs, 8, 4, 2, 2))
+    word = tl.reshape(tl.permute(word, (0, 5, 3, 1, 4, 2)), (groups, 1, 4, 1, slabs * 16))
+    first, second, third, fourth = _opened(word)
+    pair = tl.arange(0, 4)[None, :, None, None, None]
+    pairs = tl.where(pair < 2, tl.where(pair < 1, first, second), tl.where(pair < 3, third, fourth))
+    bits = _as_fp16(pairs) >> tl.arange(0, 2)[None, None, None, :, None] * 16
+    codes = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+    byte = tl.trans(tl.reshape(_plain_scale_bytes(scales), (slabs * 16, groups)))
+    factors = scaling.decode_e8m0(tl.reshape(byte, (groups, 1, 1, 1, slabs * 16))) * 2.0**-112
+    values = tl.reshape(codes * factors, (groups * 32, slabs * 16))
+
+    # The values are exact in `dtype`, so bf16 is their upper half. Rounding is slower.
+    if dtype == tl.bfloat16:
+        values = (values.to(tl.int32, bitcast=True) >> 16).to(tl.int16)
+        values = values.to(tl.bfloat16, bitcast=True)
+
+    return tl.trans(values.to(dtype))
 
 
 @rowwise
@@ -70,13 +104,20 @@ def _pairs(words: tl.tensor) -> tl.tensor:
     word = tl.reshape(words.to(tl.uint32, bitcast=True), (chunks, rows // 16, 8, 4, 2, 2))
     word = tl.reshape(tl.permute(word, (1, 4, 2, 0, 5, 3)), (rows, chunks * 2, 4))
 
-    first = word << 6 & 0x81C081C0
-    second = word << 2 & 0x81C081C0
-    third = (word >> 4 | word << 28) & 0x81C081C0
-    fourth = word & 0x81808180 | word >> 8 & 0x00400040
+    first, second, third, fourth = _opened(word)
     pairs = tl.join(tl.join(first, second), tl.join(third, fourth))
 
     return tl.reshape(tl.permute(pairs, (0, 1, 4, 3, 2)), (rows, chunks * 2, 4, 4))
+
+
+@triton.jit
+def _opened(word: tl.tensor) -> tuple[tl.tensor, ...]:
+    return (
+        word << 6 & 0x81C081C0,
+        word << 2 & 0x81C081C0,
+        (word >> 4 | word << 28) & 0x81C081C0,
+        word & 0x81808180 | word >> 8 & 0x00400040,
+    )
 
 
 @triton.jit

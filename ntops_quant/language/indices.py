@@ -35,6 +35,11 @@ def once(value: Index) -> Symbol:
     return Symbol(f"{ONCE}({value})")
 
 
+def results(call: Symbol, count: int) -> list[Symbol]:
+    """Return each result of a device function that has several. It is called `once`."""
+    return [Symbol(f"{ONCE}({call}, {count}, {i})") for i in range(count)]
+
+
 def filled(count: Index) -> Symbol:
     """Tell the back end that a tile's rows from `count` on are masked, so that it may skip them."""
     return Symbol(f"{FILLED}({count})")

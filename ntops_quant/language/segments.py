@@ -11,7 +11,7 @@ from ninetoothed import Symbol, Tensor
 
 from ntops_quant.language import locating
 from ntops_quant.language.functions import call
-from ntops_quant.language.indices import Index, filled, lookup, once, remap
+from ntops_quant.language.indices import Index, filled, lookup, once, remap, results
 from ntops_quant.language.tensors import is_absent
 
 
@@ -34,10 +34,13 @@ class Segments(NamedTuple):
         return remap(tensor, shape, lambda tile, *rest: (self.expert(tile), *rest))
 
 
-def by_ends(ends: Tensor, rows: Index, height: int, most: int) -> Segments:
+def by_ends(ends: Tensor, rows: Index, height: int, most: int, warp_size: int) -> Segments:
     """The `rows` are sorted by expert, and each expert's end at `ends`, which has `other=0`."""
     (experts,) = ends.shape
-    every = Symbol(f"ninetoothed.language.arange(0, {1 << (experts - 1).bit_length()})")
+
+    # Before Triton 3.2, a `cumsum` over fewer values than a warp has lanes is wrong in spare lanes.
+    span = max(1 << (experts - 1).bit_length(), warp_size)
+    every = Symbol(f"ninetoothed.language.arange(0, {span})")
     bounds = lookup(ends, every - 1), lookup(ends, every)
 
     # A tile for each expert's first row, then full ones.
@@ -66,10 +69,10 @@ def by_routes(ids: Tensor, expert_map: Tensor, experts: int, most: int) -> Segme
 
         return choice if is_absent(expert_map) else lookup(expert_map, choice)
 
-    def found(tile: Index) -> Symbol:
+    def found(tile: Index) -> list[Symbol]:
         every = Symbol(f"ninetoothed.language.arange(0, {most})")
 
-        return once(call(locating.locate_route, tile, chosen(every), experts))
+        return results(call(locating.locate_route, tile, chosen(every), experts), 2)
 
     def row(tile: Index, i: Index) -> Symbol:
         expert, count = found(tile)[0], filled(found(tile)[1])
@@ -81,8 +84,8 @@ def by_routes(ids: Tensor, expert_map: Tensor, experts: int, most: int) -> Segme
 
 def _runs(tiles: Index, most: int, locate: Callable[[Index], Symbol]) -> Segments:
     def row(tile: Index, i: Index) -> Symbol:
-        found = once(locate(tile))
+        _, first, count = results(locate(tile), 3)
 
-        return once(call(locating.row, i, found[1], filled(found[2])))
+        return once(call(locating.row, i, first, filled(count)))
 
-    return Segments(tiles, most, lambda tile: once(locate(tile))[0], row)
+    return Segments(tiles, most, lambda tile: results(locate(tile), 3)[0], row)

@@ -21,6 +21,7 @@ class Target(NamedTuple):
     interpreted: bool = False
     tma: bool = False  # With it come the other things that the Hopper back end needs.
     dependent_launch: bool = False
+    free_joins: bool = TRITON >= (3, 3)  # Whether `join` and `permute` only rename registers.
     warp_size: int = 32
     most_threads: int = 512  # Of one program. MetaX's chips allow no more.
 

@@ -26,7 +26,7 @@ from ntops_quant.language.functions import DeviceFunction
 
 def arrangement(
     y, x, codes, scales, tops, bias, route_weights, ends, ids, expert_map, x_rows, y_rows, *rest,
-    locating, repeat, most, block_n, block_k, steps,
+    locating, repeat, most, block_n, block_k, steps, warp_size,
 ):  # fmt: skip
     (experts, parts, n), splits = tops.shape, y.shape[-2]
     height, across = 1 << most.bit_length() - 1, -(-parts * n // block_n)
@@ -35,7 +35,7 @@ def arrangement(
         runs = segments.uniform(experts, y.shape[1], height, most)
         x, y = x.flatten(end_dim=2), y.flatten(end_dim=2)
     elif locating == "ends":
-        runs = segments.by_ends(ends, y.shape[0], height, most)
+        runs = segments.by_ends(ends, y.shape[0], height, most, warp_size)
     else:
         runs = segments.by_routes(ids, expert_map, experts, most)
 
@@ -118,6 +118,7 @@ def premake(
     block_n: int,
     block_k: int,
     splits: int,
+    warp_size: int,
 ) -> Pair:
     """`x` is `[M, K]` and `y` is `[M, splits, N]`; `locating` says whose each row is.
 
@@ -148,7 +149,7 @@ def premake(
         *(Tensor(0, name=name) for name in ("alpha", "limit")),
         *constants(decode=weights.decode, rescale=weights.rescale, activate=activate),
     )
-    tiles = {"most": most, "block_n": block_n, "block_k": block_k}
+    tiles = {"most": most, "block_n": block_n, "block_k": block_k, "warp_size": warp_size}
     tiles |= {"repeat": repeat, "steps": -(-k // (block_k * splits))}
 
     return functools.partial(arrangement, locating=locating, **tiles), application, tensors

@@ -58,8 +58,12 @@ class _Extractor(ast.NodeTransformer):
         if called(node) != ONCE or names(node) & self._varying:
             return node
 
-        if (text := ast.unparse(node.args[0])) not in self._known:
-            self._known[text] = next(self._fresh)
-            self._out += ast.parse(f"{self._known[text]} = {text}").body
+        # Triton 3.1 cannot keep a tuple in one variable.
+        text, count, nth = (*map(ast.unparse, node.args), "1", "0")[:3]
 
-        return parse(self._known[text])
+        if text not in self._known:
+            self._known[text] = name = next(self._fresh)
+            targets = ", ".join(f"{name}_{i}" for i in range(int(count)))
+            self._out += ast.parse(f"{targets} = {text}").body
+
+        return parse(f"{self._known[text]}_{nth}")

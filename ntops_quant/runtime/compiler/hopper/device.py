@@ -34,12 +34,8 @@ def barriers(stages: gl.constexpr, arrivals: gl.constexpr) -> gl.shared_memory_d
 
 
 @gluon.jit
-def start(comment: gl.constexpr) -> None:
-    """Publish the barriers, and wait for the kernel before this one."""
-    hopper.fence_async_shared()
-    gl.inline_asm_elementwise(
-        "griddepcontrol.wait; " + comment, "=r", [], dtype=gl.int32, is_pure=False, pack=1
-    )
+def assembly(text: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(text + " // $0", "=r", [], dtype=gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

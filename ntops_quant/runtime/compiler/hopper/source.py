@@ -110,7 +110,7 @@ class _Writer:
         if self._variant.stored:
             lines += [f"nq_output_ring = nq_device.ring(nq_output_source, {self._groups})"]
 
-        return [*lines, f"nq_device.start({f'// {tag} $0'!r})"]
+        return [*lines, "hopper.fence_async_shared()", f"nq_device.assembly('// {tag}')"]
 
     def _load(self) -> list[str]:
         form, rows, height = self._form, self._variant.rows, self._loop.height
@@ -244,6 +244,7 @@ class _Writer:
             body = replaced(body, top, "nq_top")
 
         return [
+            "nq_device.assembly('griddepcontrol.wait;')",  # For the kernel before this one.
             "nq_stage, nq_phase = 0, 0",
             "for nq_tile in range(gl.program_id(0), nq_tiles, gl.num_programs(0)):",
             _indented([*lines, body]),
