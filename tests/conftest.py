@@ -7,6 +7,7 @@ import torch
 
 from ntops_quant import runtime
 from ntops_quant.runtime.dispatch import recording
+from ntops_quant.runtime.target import HOPPER
 from tests import launchers
 
 # Each example builds a kernel, so there are few; `--hypothesis-profile=thorough` runs more.
@@ -33,6 +34,9 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+    if item.get_closest_marker("hopper") and not HOPPER.ptx:
+        pytest.skip("needs a newer Triton")
 
 
 def pytest_runtest_teardown():

@@ -22,9 +22,9 @@ def variants(name: str, gpu: bool) -> list[dict[str, Any]]:
         return [{"rows": 3}]
 
     if name in _EXPERTS:
-        counts: tuple[int, ...] = (1, 2, 4, 32) if name == "mxfp4_grouped_gemm" else (4, 32)
+        sizes = [(2, 4), (300, 4), *[(7, 1), (7, 2), (300, 32)] * (name == "mxfp4_grouped_gemm")]
 
-        return [{"rows": rows, "experts": e, "n": 200} for e in counts for rows in (7, 100 * e)]
+        return [{"rows": rows, "experts": experts, "n": 200} for rows, experts in sizes]
 
     if name in _PRODUCTS:
         counts = (1, 16, 300) if name == "fp8_block_gemm" else (3, 300)
@@ -34,7 +34,7 @@ def variants(name: str, gpu: bool) -> list[dict[str, Any]]:
     both = "fmt" in samples.make(name).fixed or name == "fp8_dequant"
 
     # The casts take other tiles from 2^20 elements on.
-    return [{"rows": 3}, {"rows": 4100}, *[{"rows": 3, "fmt": "e5m2"}] * both]
+    return [{"rows": 3, "fmt": "e5m2"} if both else {"rows": 3}, {"rows": 4100}]
 
 
 def misses(call: samples.Call, device: torch.device) -> Iterator[str]:

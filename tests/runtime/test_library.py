@@ -7,11 +7,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ntops_quant
+from ntops_quant.runtime.compat import TRITON
 from tests.calls import NAMES, assert_same_results, make
 from tests.support import DEVICE, assert_same_bits, randn
 
 EVERY_OPERATOR = pytest.mark.parametrize("name", NAMES)
-BACKEND = "inductor" if DEVICE.type == "cuda" else "aot_eager"
+
+# Inductor needs the Triton that its Torch came with.
+BACKEND = "inductor" if DEVICE.type == "cuda" and TRITON >= (3, 6) else "aot_eager"
 WITH_OUT = ["mxfp4_grouped_gemm", "mxfp4_moe", "fp8_block_gemm", "fp8_linear"]
 
 

@@ -1,7 +1,10 @@
-"""Each GPU's path compiles and fits its shared memory. CI repeats this on the newest Triton."""
+"""Each GPU's path compiles and fits its shared memory. CI adds the oldest and newest Triton."""
+
+import os
 
 import pytest
 
+from ntops_quant.runtime.compat import TRITON
 from ntops_quant.runtime.compiler import offline
 from tests.calls import NAMES, make
 from tests.runtime.test_compile import layer, linear, rope
@@ -18,6 +21,10 @@ CALLS = {
     },
 }
 
+# An older Triton does not know Blackwell, and brings no linker for AMD's GPUs.
+OLD_GPUS = ["sm_80", "sm_89", "sm_90", *["gfx942"] * ("TRITON_HIP_LLD_PATH" in os.environ)]
+GPUS = offline.GPUS if TRITON >= (3, 6) else OLD_GPUS
+
 
 def assert_fits(call, gpu):
     with offline.compiling(gpu) as kernels:
@@ -28,13 +35,13 @@ def assert_fits(call, gpu):
     for kernel in kernels:
         assert kernel.metadata.shared <= offline.GPUS[gpu].shared_bytes
 
-        if gpu != "sm_90":
+        if not offline.GPUS[gpu].ptx:
             assert not any(
                 word in kernel.asm["ttir"] for word in ("inline_asm", "tensordesc", "f8E")
             )
 
 
-@pytest.mark.parametrize("gpu", offline.GPUS)
+@pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("name", CALLS)
 def test_it_compiles_and_fits(name, gpu):
     assert_fits(CALLS[name], gpu)

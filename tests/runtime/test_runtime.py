@@ -18,6 +18,7 @@ from ntops_quant import (
     runtime,
 )
 from ntops_quant.runtime.compiler import masks, offline
+from ntops_quant.runtime.target import HOPPER
 from tests.machine_code import meta
 from tests.support import (
     BF16,
@@ -151,7 +152,7 @@ def test_a_child_forked_during_a_call_can_call():
 def test_the_portable_switch(value, portable, monkeypatch):
     monkeypatch.setenv("NTOPS_QUANT_PORTABLE", value)
 
-    assert runtime.target_of(torch.device("meta")).ptx != portable
+    assert runtime.target_of(torch.device("meta")) == (HOPPER.portable() if portable else HOPPER)
 
 
 def test_an_unclear_portable_switch_is_refused(monkeypatch):

@@ -26,8 +26,9 @@ import concurrent.futures, sys, torch, triton
 import ntops_quant as nq
 from ntops_quant.runtime.compiler import offline
 
-compiled = []
-triton.knobs.compilation.listener = lambda **event: compiled.append(not event["cache_hit"])
+compiled, backend = [], triton.backends.backends["nvidia"].compiler
+add_stages = backend.add_stages  # Triton asks for them unless it finds the kernel on disk.
+backend.add_stages = lambda *arguments: compiled.append(1) or add_stages(*arguments)
 
 def norm(width, device="cuda"):
     ones = torch.ones(2, width, device=device)
@@ -116,6 +117,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("layer", LAYERS)
 def test_no_token_count_compiles_after_the_warm_up(layer):
     build, most = LAYERS[layer]
@@ -162,7 +164,7 @@ def test_a_warm_operator_loads_nothing_on_a_gpu(name):
     call = make(name, 80)
     nq.warm_up(lambda rows: call.first(rows).run(), 80)
 
-    with mock.patch.object(triton.JITFunction, "_do_compile") as compile_:
+    with mock.patch.object(triton.JITFunction, "_call_hook", return_value=None) as compile_:
         for rows in (1, 2, 16, 33, 79):
             call.first(rows).run()
 
