@@ -84,7 +84,7 @@ def decode_fp8(code: tl.tensor, fmt: tl.constexpr, native: tl.constexpr) -> tl.t
     bits = code.to(tl.uint16) << 8
 
     if fmt == "e5m2":
-        value = bits.to(tl.float16, bitcast=True)
+        value = bits.to(tl.uint16).to(tl.float16, bitcast=True)  # Triton 3.1 shifts in 32 bits.
     elif native:
         value = code.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:

@@ -50,3 +50,10 @@ def test_it_compiles_and_fits(name, gpu):
 @pytest.mark.parametrize("name", sorted(set(NAMES) - set(CALLS)))
 def test_every_other_operator_compiles_without_fp8_hardware(name):
     assert_fits(make(name).on_meta().run, "sm_80")
+
+
+@pytest.mark.parametrize(
+    "name", ["fp8_block_gemm", "fp8_dequant", "fp8_quant_per_group", "fake_quant_fp8"]
+)
+def test_e5m2_compiles_without_fp8_hardware(name):
+    assert_fits(make(name, fmt="e5m2").on_meta().run, "sm_80")
