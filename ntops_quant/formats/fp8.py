@@ -81,17 +81,18 @@ def quantize_fp8_per_tensor(
 @triton.jit
 def decode_fp8(code: tl.tensor, fmt: tl.constexpr, native: tl.constexpr) -> tl.tensor:
     """Widen uint8 FP8 codes exactly to fp16."""
-    bits = code.to(tl.uint16) << 8
-
     if fmt == "e5m2":
-        value = bits.to(tl.uint16).to(tl.float16, bitcast=True)  # Triton 3.1 shifts in 32 bits.
+        # Triton 3.1 shifts in 32 bits.
+        value = (code.to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
     elif native:
         value = code.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
-        bits = tl.where(bits & 0x7F00 == 0x7F00, 0x7E00, bits & 0x8000 | (bits & 0x7F00) >> 1)
+        bits = code.to(tl.int8, bitcast=True).to(tl.int16) << _like(7, tl.int16)
+        small = (bits & _like(~0x4000, tl.int16)).to(tl.float16, bitcast=True)
 
-        # Before Triton 3.2, a plain number would make the product fp32.
-        value = bits.to(tl.uint16).to(tl.float16, bitcast=True) * tl.full((), 256, tl.float16)
+        # Only NaN's code, which reads as 1.875, overflows here; and infinity times zero is NaN.
+        excess = small * _like(35840.0, tl.float16)
+        value = small * _like(256.0, tl.float16) + excess * _like(0.0, tl.float16)
 
     return value
 
@@ -114,6 +115,12 @@ def cast_operand(
     codes = quantize_fp8(values, scales[:, None], True, "e4m3", native)
 
     return codes.to(tl.float8e4nv, bitcast=True) if native else widen_operand(codes, "e4m3"), scales
+
+
+@triton.jit
+def _like(number: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Before Triton 3.2, a plain number would make the result 32 bits wide."""
+    return tl.full((), number, dtype)
 
 
 @triton.jit

@@ -34,6 +34,16 @@ def transposed(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def zeros_from(total: tl.tensor) -> tl.tensor:
+    """Return zeros for a product to start from, which only LLVM knows not to depend on `total`.
+
+    Before Triton 3.2, a sum stays in the tensor core's layout only if it goes into a `dot`.
+    Otherwise each step's product would move through shared memory.
+    """
+    return tl.where(tl.program_id(0) < 0, total, 0.0)
+
+
+@triton.jit
 def warp_uniform(value: tl.tensor, ptx: tl.constexpr) -> tl.tensor:
     """Show the assembler that all lanes hold one `value`, so that it uses uniform registers."""
     if ptx:

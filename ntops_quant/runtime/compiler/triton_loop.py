@@ -113,6 +113,8 @@ class _Writer:
             if self._schedule.swap:
                 factor = ast.unparse(_swapped(parse(factor)))
 
+            operands += f", {_DEVICE}.zeros_from({total})" * (TRITON < (3, 2))
+
             return f"{NTL}.fma({NTL}.dot({operands}), {factor}, {total})"
 
         product = f"{NTL}.dot({operands}, {total})"
