@@ -6,8 +6,10 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parents[1]
 REPORTS = ROOT / "reports"
@@ -21,6 +23,12 @@ LABELS = {
 }
 _FOUND = sorted(path.stem for path in ROOT.glob("benchmarks/cases/[a-z]*.py"))
 TASKS = list(dict.fromkeys([*LABELS.values(), *_FOUND]))
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Say it in one line, without the usage."""
+        self.exit(2, f"{self.prog}: error: {message}\n")
 
 
 def task(name: str) -> str:
@@ -52,8 +60,33 @@ def index(text: str) -> int:
     return int(text)
 
 
+def count(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"expected a count from 1 on; got {text!r}")
+
+    return int(text)
+
+
+def folder(text: str) -> Path:
+    """A shell leaves the `~` of `--output=~/x` as it is."""
+    return Path(os.path.realpath(os.path.expanduser(path(text))))
+
+
+def unwritable(output: Path) -> str | None:
+    """Say why results and figures cannot go into this folder. Nothing is created."""
+    for wanted in (output, output / "results", output / "figures", output / "logs"):
+        nearest = next(place for place in (wanted, *wanted.parents) if os.path.lexists(place))
+
+        try:
+            tempfile.TemporaryFile(dir=nearest).close()
+        except OSError as error:
+            return f"expected a folder that can be written; got {nearest} ({error.strerror})"
+
+    return None
+
+
 def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="scripts/evaluate.sh",
         description="Test the operators, time them beside vLLM, and write tables and plots.",
     )
@@ -65,11 +98,15 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         metavar="TASK",
         help=f"run only this task, and any others so named: {', '.join([*LABELS, *TASKS])}",
     )
+    parser.add_argument(
+        "--contest", action="store_true", help="run the contest's cases, baselines and protocol"
+    )
     add_common(parser, timeout=600)
     parser.add_argument("--headline", action="store_true", help="leave out the sweeps")
     parser.add_argument("--skip-tests", action="store_true", help="timed cases are still checked")
     parser.add_argument("--no-vllm", action="store_true", help="leave vLLM out of a new .venv")
     parser.add_argument("--gpu", type=index, help="the GPU's index, as in nvidia-smi")
+    _add_economies(parser)
     remote = parser.add_argument_group("on another host")
     remote.add_argument("--remote", type=host, metavar="USER@HOST", help="evaluate there, by ssh")
     remote.add_argument(
@@ -89,29 +126,54 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
 
     options.remote_dir = options.remote_dir or "~/ntops_quant-eval"
     options.remote_python = options.remote_python or "python3"
-    options.tasks = list(dict.fromkeys(options.tasks or TASKS))
+    offered = list(LABELS.values()) if options.contest else TASKS
+    options.tasks = list(dict.fromkeys(options.tasks or offered))
+
+    if others := [name for name in options.tasks if name not in offered]:
+        parser.error(f"argument --task: expected t1 to t4 with --contest; got {others[0]!r}")
 
     return options
+
+
+def _add_economies(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("where the GPU's time is short")
+    group.add_argument("--resume", action="store_true", help="time only what the output lacks")
+    group.add_argument(
+        "--case",
+        action="append",
+        default=[],
+        dest="patterns",
+        metavar="PATTERN",
+        help="only the cases whose 'OPERATOR NAME' matches, such as 'fp8_linear 16x*'; repeatable",
+    )
+    group.add_argument(
+        "--without", action="append", default=[], metavar="RIVAL", help="leave out; repeatable"
+    )
+    group.add_argument("--jobs", type=count, help="processes that compile; default: up to 16")
+    phases = group.add_mutually_exclusive_group()
+    phases.add_argument("--compile-only", action="store_true", help="fill the caches, and stop")
+    phases.add_argument("--skip-compile", action="store_true", help="after --compile-only")
+    group.add_argument("--no-report", action="store_true", help="write no tables or plots")
 
 
 def add_common(parser: argparse.ArgumentParser, timeout: float | None = None) -> None:
     """Add the options of every command that measures. Pass its result through `checked`."""
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--output", type=Path, default=ROOT / "out", help="default: out/")
+    where.add_argument("--output", type=folder, default=ROOT / "out", help="default: out/")
     where.add_argument("--update-reports", action="store_true", help="write to reports/ instead")
     parser.add_argument("--commit", help="the commit to record, for a copy that has no .git")
 
     if timeout:
         parser.add_argument(
-            "--timeout", type=float, default=timeout, help=f"seconds for one case ({timeout:g})"
+            "--timeout", type=float, default=timeout, help=f"seconds for one step ({timeout:g})"
         )
 
 
 def checked(parser: argparse.ArgumentParser, options: argparse.Namespace) -> argparse.Namespace:
-    options.output = REPORTS if options.update_reports else options.output.resolve()
+    options.output = REPORTS if options.update_reports else options.output
 
-    if options.output.exists() and not options.output.is_dir():
-        parser.error(f"argument --output: expected a folder; got the file {options.output}")
+    if reason := unwritable(options.output):
+        parser.error(f"argument --output: {reason}")
 
     if not getattr(options, "timeout", 1) > 0:
         parser.error(f"argument --timeout: expected a positive number; got {options.timeout:g}")

@@ -3,7 +3,6 @@
 Without a GPU the references compute the model, and the kernels repeat a sample of their calls.
 """
 
-import argparse
 import contextlib
 import functools
 import itertools
@@ -29,9 +28,10 @@ _STEP, _SAMPLES, _ROWS = 34, 7, 16
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
+    parser = options.Parser(prog="python -m benchmarks.perplexity", description=__doc__)
     options.add_common(parser)
     chosen = options.checked(parser, parser.parse_args())
+    results.load_or_exit(chosen.output)
     run = results.begin(
         machine.identify() | machine.stamp(chosen.commit) | {"model": smollm2.MODEL}
     )

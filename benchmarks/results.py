@@ -3,6 +3,7 @@
 `docs/evaluation.md` describes the format.
 """
 
+import itertools
 import json
 import os
 import re
@@ -11,8 +12,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks import result_format
+
 FORMAT = 1
 SECTIONS = ("rows", "sweep", "failures")
+
+# The method of each suite's folder under `results/`. A file that names none is back to back.
+SPACED, EAGER, BACK_TO_BACK = "spaced", "eager", "back-to-back"
+METHODS = {"": SPACED, "contest": EAGER, "portable": SPACED}
+KINDS = (*METHODS, "engine", "perplexity")
 
 Results = dict[str, Any]
 Row = dict[str, Any]
@@ -27,50 +35,103 @@ def slug(gpu: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", gpu.lower()).strip("-")
 
 
+def method(results: Results) -> str:
+    return results.get("method", BACK_TO_BACK)
+
+
+def title(results: Results) -> str:
+    return f"{results['gpu']} ({method(results)})"
+
+
+def stem(results: Results) -> str:
+    """Return the name of the run's file, which also ends the names of its figures."""
+    return results.get("file") or slug(results["gpu"])
+
+
 def begin(conditions: dict[str, Any]) -> Results:
     """Return a run that has no cases yet."""
     return conditions | {name: [] for name in SECTIONS}
 
 
 def load(path: Path) -> Results:
+    """Raise a `ValueError` of one line if the file is not whole."""
     try:
-        results = json.loads(path.read_text(encoding="utf-8"))
-    except ValueError as error:
+        results = json.loads(path.read_text(encoding="utf-8-sig"))
+
+        if (found := results.get("format") if isinstance(results, dict) else None) != FORMAT:
+            raise ValueError(f"it must have format {FORMAT}; got {found!r}")
+
+        result_format.check(results, path.parent.name)
+    except (OSError, ValueError) as error:
         raise ValueError(f"{path} is not a result file: {error}") from None
 
-    if (found := results.get("format") if isinstance(results, dict) else None) != FORMAT:
-        raise ValueError(f"{path} must have result format {FORMAT}; got {found!r}")
+    results.pop("file", None)
 
-    return results
+    return results if path.stem == slug(results["gpu"]) else results | {"file": path.stem}
 
 
 def load_all(folder: Path, kind: str = "") -> list[Results]:
     """The operators' results lie in `results/`, and those of another `kind` in a folder there."""
-    return [load(path) for path in sorted((folder / "results" / kind).glob("*.json"))]
+    paths = (folder / "results" / kind).glob("*.json")
+
+    return [load(path) for path in sorted(paths, key=lambda path: path.stem)]
+
+
+def load_or_exit(folder: Path) -> dict[str, list[Results]]:
+    """Read every kind. A command calls this first, so that a bad file stops it before any work."""
+    try:
+        return {kind: load_all(folder, kind) for kind in KINDS}
+    except ValueError as error:
+        raise SystemExit(f"{error}. Mend it, or move it away.") from None
 
 
 def save(results: Results, folder: Path, kind: str = "") -> None:
-    """Write a run into its GPU's file. The rows of operators that it did not run are kept."""
+    """Write a run into its GPU's file, where its cases replace their earlier rows and no others.
+
+    A file of another method is renamed first, and stays whole.
+    """
     path = folder / "results" / kind / f"{slug(results['gpu'])}.json"
     merged = {"format": FORMAT} | results
+    merged.pop("file", None)
 
     if path.exists():
-        earlier, ops = load(path), {row["op"] for name in SECTIONS for row in results[name]}
-
-        for name in SECTIONS:
-            merged[name] = [row for row in earlier[name] if row["op"] not in ops] + results[name]
+        if method(earlier := load(path)) == method(results):
+            merged |= {name: _merged(earlier, results, name) for name in SECTIONS}
+        else:
+            names = (f"{path.stem}-{slug(method(earlier))}{end}.json" for end in _endings())
+            path.rename(next(p for p in map(path.with_name, names) if not p.exists()))
 
     path.parent.mkdir(parents=True, exist_ok=True)
     path.with_suffix(".part").write_text(json.dumps(merged, indent=1) + "\n", encoding="utf-8")
     os.replace(path.with_suffix(".part"), path)
 
 
-def ceiling_share(row: Row, ceilings: dict[str, float]) -> float:
+def _endings() -> Iterable[str]:
+    return itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+
+
+def _merged(earlier: Results, results: Results, section: str) -> list[Row]:
+    fresh = {key(row): row for row in results[section]}
+    moved = {key(row) for name in SECTIONS for row in results[name]} - set(fresh)
+    kept = {key(row): row for row in earlier[section] if key(row) not in moved}
+
+    return list((kept | fresh).values())
+
+
+def key(row: Row) -> tuple[str, str]:
+    # A whole model's row has no case, though its failure has.
+    return row["op"], row.get("case", "engine")
+
+
+def ceiling_share(row: Row, ceilings: dict[str, float]) -> float | None:
     """Divide the least time that memory or the tensor cores allow by our time."""
+    if "bytes_per_second" not in ceilings:
+        return None
+
     rate = ceilings.get(f"{row['arithmetic']}_flops_per_second")
     least = max(row["bytes"] / ceilings["bytes_per_second"], row["flops"] / rate if rate else 0)
 
-    return least / (row["us"] * 1e-6)
+    return round(least / (row["us"] * 1e-6), 3)
 
 
 def operators(results: Results) -> list[str]:

@@ -20,6 +20,14 @@ VLLM = "vllm==0.26.0"
 LEAST = {"torch": (2, 10), "triton": (3, 6)}
 TOOLS = ("numpy", "pytest", "hypothesis", "ml_dtypes", "matplotlib")
 
+# `python -m` would put the current folder first, which may have a `benchmarks/` of its own.
+EVALUATE = f"""
+import sys
+sys.path[0] = {str(ROOT)!r}
+from benchmarks.evaluate import main
+sys.exit(main())
+"""
+
 
 def main() -> None:
     if sys.version_info < (3, 10):  # noqa: UP036
@@ -46,7 +54,7 @@ def main() -> None:
     _set_up(with_vllm=not chosen.no_vllm)
     paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
-    os.execv(sys.executable, [sys.executable, "-m", "benchmarks.evaluate", *arguments])
+    os.execv(sys.executable, [sys.executable, "-c", EVALUATE, *arguments])
 
 
 def _set_up(with_vllm: bool) -> None:

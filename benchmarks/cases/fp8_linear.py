@@ -1,7 +1,9 @@
 """DeepSeek-V3's linear layers from bf16 activations: each side's own cast, then its GEMM."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -31,10 +33,36 @@ class Linear(gemm.Gemm):
         return Run(lambda: ntops_quant.fp8_linear(**inputs, batch_invariant=self.invariant))
 
     def rivals(self) -> dict[str, Rival]:
-        return {
+        rivals = {
             name: Rival(f"per_token_group_quant_fp8, {calls}", functools.partial(_layer, name))
             for name, (calls, _) in gemm.GEMMS.items()
         }
+
+        # vLLM picks it for these rows, where it swaps the operands.
+        if self.m < 32:
+            calls = "flashinfer.gemm.fp8_blockscale_gemm_sm90"
+            rivals["flashinfer"] = Rival(calls, _flashinfer, ("flashinfer",), slow_start=True)
+
+        return rivals
+
+
+def _flashinfer(inputs: Inputs) -> Run:
+    function, (x, weight, scale) = _flashinfer_gemm(), inputs.values()
+
+    return Run(lambda: function(input=x, weight=weight, weight_scale=scale, out_dtype=x.dtype))
+
+
+@functools.cache
+def _flashinfer_gemm() -> Callable[..., torch.Tensor]:
+    # Its module links to NVRTC, which pip puts where the loader does not look.
+    with contextlib.suppress(ImportError, RuntimeError):
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        load_nvidia_dynamic_lib("nvrtc")
+
+    from flashinfer.gemm import fp8_blockscale_gemm_sm90
+
+    return fp8_blockscale_gemm_sm90
 
 
 def _layer(name: str, inputs: Inputs) -> Run:

@@ -1,13 +1,12 @@
 """T4 on DeepSeek-V3's attention: `q_pe` and `k_pe` are slices, positions and slots are random."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import torch
 
 import ntops_quant
-from benchmarks.harness.case import Case, Inputs, Rival, Run, Tensors, randn
+from benchmarks.harness.case import Case, Inputs, Rival, Run, Tensors, cached, randn
 from ntops_quant import reference
 
 LATENT, ROTARY, HEAD, PAGE = 512, 64, 192, 64
@@ -96,7 +95,7 @@ class Rope(Case):
         return inputs["q_pe"], inputs["k_pe"], entries
 
 
-@functools.lru_cache(1)
+@cached(1)
 def _shared(case: Rope, device: torch.device) -> Tensors:
     """Return the table and the cache. True rotations keep repeated calls' values in range."""
     frequencies = 10000.0 ** -(torch.arange(0, ROTARY, 2, device=device) / ROTARY)

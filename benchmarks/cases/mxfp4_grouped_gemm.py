@@ -73,8 +73,16 @@ class Experts(Case):
     def rivals(self) -> dict[str, Rival]:
         return {
             "triton_kernels": Rival("triton_kernels.matmul_ogs", self._triton_kernels),
-            "marlin": Rival("moe_wna16_marlin_gemm", self._marlin),
+            "marlin": Rival("moe_wna16_marlin_gemm", self._marlin, slow_start=True),
+            "humming": Rival("humming_forward", self._humming, ("humming", "vllm")),
         }
+
+    def _humming(self, inputs: Inputs) -> Run:
+        x, ids = inputs["tokens"], inputs["ids"].int()
+        gemm = inputs["projection"].humming.for_routes(ids.numel())
+        routing = gemm.route(ids)
+
+        return Run(lambda: gemm(x, self.top, routing), lambda y: (y[inputs["order"]],))
 
     def _triton_kernels(self, inputs: Inputs) -> Run:
         # Importing this makes vLLM's bundled `triton_kernels` importable.

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import ntops_quant
-from benchmarks.cases.common import mxfp4_weights
+from benchmarks.cases.common import humming, mxfp4_weights
 from benchmarks.harness.case import Case, Inputs, Rival, Run, Tensors, randn
 from ntops_quant import reference
 
@@ -76,8 +76,19 @@ class Moe(Case):
             "triton_kernels": Rival(
                 "make_routing_data, triton_kernel_fused_experts", self._triton_kernels
             ),
-            "marlin": Rival("fused_marlin_moe", self._marlin),
+            "marlin": Rival("fused_marlin_moe", self._marlin, slow_start=True),
+            "humming": Rival(
+                "moe_align_block_size, humming_forward, may_process_input, moe_fused_mul_sum",
+                self._humming,
+                ("humming", "vllm"),
+            ),
         }
+
+    def _humming(self, inputs: Inputs) -> Run:
+        layer, x, ids, weights = inputs.values()
+        up, down = (p.biased_humming.for_routes(ids.numel()) for p in (layer.gate_up, layer.down))
+
+        return Run(lambda: humming.gpt_oss_layer(up, down, x, ids, weights))
 
     def _triton_kernels(self, inputs: Inputs) -> Run:
         from vllm.model_executor.layers.fused_moe import config

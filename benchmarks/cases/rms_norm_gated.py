@@ -1,13 +1,13 @@
 """T3 on the gated norms of Qwen3-Next (width 128) and Mamba2 (groups of 1024, gate first)."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import torch
 
 import ntops_quant
-from benchmarks.harness.case import Case, Inputs, Rival, Run, Tensors, as_tuple, randn
+from benchmarks.cases.common import inductor
+from benchmarks.harness.case import Case, Inputs, Rival, Run, Tensors, as_tuple, cached, randn
 from ntops_quant import reference
 
 EPS = 1e-6
@@ -65,14 +65,11 @@ class Norm(Case):
         return Run(lambda: compiled(x, z, weight, EPS, x.dtype, self.group, self.group is None))
 
 
-@functools.lru_cache(1)
+@cached(1)
 def _compiled(case: Norm) -> Callable[..., torch.Tensor]:
-    """Compile for this case's exact sizes, which is Inductor's best."""
     from vllm.model_executor.layers.layernorm import RMSNormGated
 
-    torch.compiler.reset()
-
-    return torch.compile(RMSNormGated.forward_static, dynamic=False, fullgraph=True)
+    return inductor.compiled(RMSNormGated.forward_static)
 
 
 def _triton(inputs: Inputs) -> Run:

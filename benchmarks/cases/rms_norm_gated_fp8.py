@@ -1,6 +1,5 @@
 """The gated norm fused with the FP8 group cast, on T3's cases. vLLM has no such kernel for CUDA."""
 
-import functools
 import types
 from collections.abc import Callable
 
@@ -8,8 +7,9 @@ import torch
 
 import ntops_quant
 from benchmarks.cases import rms_norm_gated as unfused
+from benchmarks.cases.common import inductor
 from benchmarks.cases.common.cast import decoded
-from benchmarks.harness.case import Inputs, Rival, Run, Tensors, as_tuple
+from benchmarks.harness.case import Inputs, Rival, Run, Tensors, as_tuple, cached
 
 
 class FusedNorm(unfused.Norm):
@@ -43,7 +43,7 @@ class FusedNorm(unfused.Norm):
 
             return Run(call, decoded)
 
-        def inductor(inputs: Inputs) -> Run:
+        def fused(inputs: Inputs) -> Run:
             compiled = _compiled(self)
 
             return Run(lambda: compiled(inputs["x"], inputs["z"], inputs["weight"]), decoded)
@@ -52,12 +52,12 @@ class FusedNorm(unfused.Norm):
 
         if not self.residual:
             calls = "torch.compile(RMSNormGated.forward_static, QuantFP8._quantize_group_native)"
-            rivals["inductor"] = Rival(calls, inductor)
+            rivals["inductor"] = Rival(calls, fused)
 
         return rivals
 
 
-@functools.lru_cache(1)
+@cached(1)
 def _compiled(case: FusedNorm) -> Callable[..., Tensors]:
     from vllm.model_executor.layers.layernorm import RMSNormGated
     from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
@@ -70,9 +70,7 @@ def _compiled(case: FusedNorm) -> Callable[..., Tensors]:
 
         return QuantFP8._quantize_group_native(cast, y)
 
-    torch.compiler.reset()
-
-    return torch.compile(both, dynamic=False, fullgraph=True)
+    return inductor.compiled(both)
 
 
 CASES = tuple(FusedNorm(**vars(case)) for case in unfused.CASES if case.headline)

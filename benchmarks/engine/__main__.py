@@ -1,6 +1,5 @@
 """Runs models in vLLM with and without the plugin, and compares log-probabilities and speed."""
 
-import argparse
 import concurrent.futures
 import contextlib
 import importlib.util
@@ -23,10 +22,11 @@ SIDES = {"stock": "", "ours": "all"}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.engine", description=__doc__)
+    parser = options.Parser(prog="python -m benchmarks.engine", description=__doc__)
     parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
     options.add_common(parser, timeout=900)
     chosen = options.checked(parser, parser.parse_args())
+    results.load_or_exit(chosen.output)
 
     if not (torch.cuda.is_available() and importlib.util.find_spec("vllm")):
         parser.error("this needs a GPU and vLLM")

@@ -2,13 +2,33 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 
 Inputs = dict[str, Any]
 Tensors = tuple[torch.Tensor, ...]
+
+_T = TypeVar("_T")
+_CACHES: list[Any] = []
+
+
+def cached(size: int) -> Callable[[Callable[..., _T]], Callable[..., _T]]:
+    """An `lru_cache` for what input sets or cases share. `forget` empties it."""
+
+    def decorate(function: Callable[..., _T]) -> Callable[..., _T]:
+        _CACHES.append(functools.lru_cache(size)(function))
+
+        return _CACHES[-1]
+
+    return decorate
+
+
+def forget() -> None:
+    for cache in _CACHES:
+        cache.cache_clear()
 
 
 def as_tuple(result: Any) -> Tensors:
@@ -23,8 +43,12 @@ class Run(NamedTuple):
 
 
 class Rival(NamedTuple):
-    calls: str  # The vLLM function, for the report.
+    """Rivals named `NAME/VARIANT` are all timed, and the fastest is reported as `NAME`."""
+
+    calls: str  # Its functions, for the report.
     prepare: Callable[[Inputs], Run]
+    needs: tuple[str, ...] = ("vllm",)  # Top-level modules.
+    slow_start: bool = False  # Its first call makes a long build, which then serves every case.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,6 +56,7 @@ class Case(abc.ABC):
     op: ClassVar[str]
     axes: ClassVar[str]  # What the numbers in a case's name mean.
     arithmetic: ClassVar[str | None] = None  # The matrix ceiling that applies: "bf16" or "fp8".
+    suite: ClassVar[str] = ""  # Its folder under `results/`, which also decides the method.
 
     # Each of our values is within `rtol` of its own size plus `atol` of the result's RMS.
     rtol: ClassVar[float] = 2**-7

@@ -1,30 +1,43 @@
 """The GPU under test: its name, its software, and the most it can move and multiply."""
 
+import contextlib
 import datetime
 import importlib.metadata
 import platform
 from typing import Any
 
 import torch
+import triton
 
 from benchmarks import options
 from benchmarks.harness import timing
+
+_PACKAGES = {
+    "ninetoothed": "ninetoothed",
+    "vllm": "vllm",
+    "humming": "humming_kernels",
+    "flashinfer": "flashinfer_python",
+}
+_SIDE = 8192
 
 
 def stamp(commit: str | None) -> dict[str, str]:
     return {"commit": commit or options.commit(), "date": datetime.date.today().isoformat()}
 
 
-def describe() -> dict[str, Any]:
-    return identify() | {"ceilings": _ceilings()}
-
-
 def identify() -> dict[str, Any]:
-    versions = {name: _version(name) for name in ("torch", "triton", "ninetoothed", "vllm")}
+    # A vendor's Triton may come under another distribution's name.
+    versions = {"torch": _version("torch"), "triton": triton.__version__}
+    versions |= {name: _version(package) for name, package in _PACKAGES.items()}
+    versions |= {"cuda": torch.version.cuda, "hip": torch.version.hip}
+
+    # Triton names its assembler from 3.4 on. A newer one makes faster GEMMs.
+    with contextlib.suppress(AttributeError, RuntimeError):
+        versions["ptxas"] = torch.version.cuda and triton.knobs.nvidia.ptxas.version
 
     return {
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
-        "versions": versions | {"cuda": torch.version.cuda, "python": platform.python_version()},
+        "versions": versions | {"python": platform.python_version()},
     }
 
 
@@ -35,22 +48,36 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _ceilings() -> dict[str, float]:
-    def seconds(call: timing.Call) -> float:
-        return timing.device_us({"": timing.Graph([call])})[""].median * 1e-6
-
+def _read() -> float:
     # A copy inside a graph falls well short of what a read reaches.
-    data = torch.rand(2**28, device="cuda")
-    a, b = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")
-    flops = 2 * 8192**3
-    ceilings = {
-        "bytes_per_second": data.nbytes / seconds(data.amax),
-        "bf16_flops_per_second": flops / seconds(lambda: a @ b.T),
-    }
+    data = torch.rand(2**28, device=timing.DEVICE)
 
-    if torch.cuda.get_device_capability() >= (8, 9):
-        a8, b8, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), data.new_ones(())
-        product = seconds(lambda: torch._scaled_mm(a8, b8.T, one, one, out_dtype=torch.bfloat16))
-        ceilings["fp8_flops_per_second"] = flops / product
+    return data.nbytes / _seconds(data.amax)
 
-    return ceilings
+
+def _bf16_product() -> float:
+    a, b = _matrices(torch.bfloat16)
+
+    return 2 * _SIDE**3 / _seconds(lambda: a @ b.T)
+
+
+def _fp8_product() -> float:
+    (a, b), one = _matrices(torch.float8_e4m3fn), torch.ones((), device=timing.DEVICE)
+    seconds = _seconds(lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16))
+
+    return 2 * _SIDE**3 / seconds
+
+
+def _matrices(dtype: torch.dtype) -> torch.Tensor:
+    return torch.randn(2, _SIDE, _SIDE, dtype=torch.bfloat16, device=timing.DEVICE).to(dtype)
+
+
+def _seconds(call: timing.Call) -> float:
+    return timing.device_us({"": timing.Graph([call])})[""].median * 1e-6
+
+
+CEILINGS = {
+    "bytes_per_second": _read,
+    "bf16_flops_per_second": _bf16_product,
+    "fp8_flops_per_second": _fp8_product,
+}

@@ -1,17 +1,21 @@
 """Checks and times one case, for us and for each rival."""
 
-import importlib.util
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from benchmarks import results
 from benchmarks.harness import timing
 from benchmarks.harness.ablations import ABLATIONS
 from benchmarks.harness.case import Case, Inputs, Run, Tensors
 
 _L2_FILLS = 4  # The input sets together are this many times the L2 cache...
 _MOST_SETS = 128  # ...unless it takes more than this many.
+
+# A graph needs fewer than `timing.LEAST_CALLS` calls if so many take this long at Hopper's rates.
+_REPLAY_SECONDS, _BYTES_PER_SECOND, _FLOPS_PER_SECOND = 4e-3, 3e12, 1e15
 
 # Rivals round in their own ways, so they are held only to this relative error in norm.
 _RIVAL_ERROR = 0.04
@@ -41,93 +45,102 @@ def _hold(case: Case, expected: Tensors, device: torch.device) -> float:
     return _error(result, expected)
 
 
-def measure(case: Case) -> dict[str, Any]:
-    """Return the case's row of the results. A rival that fails is listed under "missing"."""
-    device = torch.device("cuda")
-    error, expected = check(case, device)
-    sets = input_sets(case)
-    traffic = sum(map(case.traffic, sets))
+class Measurement:
+    """One case on an idle GPU. Each step checks a side's result before it is timed."""
 
-    def time_eagerly_and_capture(name: str, prepare: Callable[[Inputs], Run]) -> None:
-        calls = [prepare(inputs).call for inputs in sets]
-        graphs[name] = timing.Graph(calls)
-        eager[name] = timing.eager_us(calls[0])
+    def __init__(self, case: Case) -> None:
+        self._case, self._spaced = case, results.METHODS[case.suite] == results.SPACED
+        error, self._expected = check(case, timing.DEVICE)
+        self._sets = input_sets(case) if self._spaced else [_inputs(case, 0, timing.DEVICE)]
+        self._bytes = sum(map(case.traffic, self._sets)) // len(self._sets)
+        seconds = max(self._bytes / _BYTES_PER_SECOND, case.flops / _FLOPS_PER_SECOND)
+        self._least = min(math.ceil(_REPLAY_SECONDS / seconds), timing.LEAST_CALLS)
 
-    graphs: dict[str, timing.Graph] = {}
-    eager: dict[str, float] = {}
-    errors, missing = {"ours": error}, {}
-    time_eagerly_and_capture("ours", case.ours)
-    small = torch.zeros(16, device=device)
-    add_us = timing.eager_us(lambda: small.add_(1))
+        self._errors: dict[str, float] = {}
+        self._calls: dict[str, timing.Call] = {}
+        self._graphs: dict[str, timing.Graph] = {}
+        self._eager: dict[str, float] = {}
+        self._enter("ours", case.ours, error)
+        self._add_us = timing.eager_us(timing.spacer())
 
-    for name, rival in case.rivals().items():
-        try:
-            if importlib.util.find_spec("vllm") is None:
-                raise ModuleNotFoundError("vLLM is not installed")
+    def add_rival(self, name: str) -> None:
+        prepare = self._case.rivals()[name].prepare
+        error = _error(_result(prepare, self._case, timing.DEVICE), self._expected)
 
-            errors[name] = _error(_result(rival.prepare, case, device), expected)
+        if not error <= _RIVAL_ERROR:
+            raise WrongResultError(f"its relative error is {error:.2g}")
 
-            if not errors[name] <= _RIVAL_ERROR:
-                raise WrongResultError(f"its relative error is {errors.pop(name):.2g}")
+        self._enter(name, prepare, error)
 
-            time_eagerly_and_capture(name, rival.prepare)
-        except Exception as failure:
-            missing[name] = f"{type(failure).__name__}: {failure}".splitlines()[0][:200]
+    def _enter(self, name: str, prepare: Callable[[Inputs], Run], error: float) -> None:
+        calls = [prepare(inputs).call for inputs in self._sets]
 
-    times = timing.device_us(graphs)
+        if self._spaced:
+            graph = timing.Graph(calls, self._least)
+            self._eager[name] = timing.eager_us(calls[0])
+            self._graphs[name] = graph
 
-    # These come afterwards, so that the rivals are timed under the same load with or without them.
-    ablated = _ablated(case, sets, graphs["ours"], expected) if case.headline else {}
+        self._calls[name], self._errors[name] = calls[0], error
 
-    return {
-        "op": case.op,
-        "case": case.name,
-        "axes": case.axes,
-        "us": round(times["ours"].median, 3),
-        "rivals": {name: round(t.median, 3) for name, t in times.items() if name != "ours"},
-        "missing": missing,
-        "calls": {name: rival.calls for name, rival in case.rivals().items()},
-        "spread_us": {name: [round(t.low, 3), round(t.high, 3)] for name, t in times.items()},
-        "eager_us": {name: round(us, 1) for name, us in eager.items()},
-        "eager_add_us": round(add_us, 2),
-        "error": {name: float(f"{value:.4g}") for name, value in errors.items()},
-        "bytes": traffic // len(sets),
-        "flops": case.flops,
-        "arithmetic": case.arithmetic,
-        "cold": traffic >= 2 * _l2_bytes(),
-    } | ({"ablations": ablated} if ablated else {})
+    def row(self) -> dict[str, Any]:
+        """Time the sides in turns, and return the case's row of the results."""
+        case, calls = self._case, {name: rival.calls for name, rival in self._case.rivals().items()}
+
+        if self._spaced:
+            times, eager = timing.device_us(self._graphs), self._eager
+        else:
+            times = timing.contest_us(self._calls | {"add_": timing.spacer()})
+            eager = {name: t.median for name, t in times.items()}
+            calls["add_"] = "Tensor.add_ on one element"
+
+        if lost := [name for name, t in times.items() if t.low <= 0]:
+            raise RuntimeError(f"{lost[0]} took no time beside the plain kernel; is the GPU idle?")
+
+        return {
+            "op": case.op,
+            "case": case.name,
+            "axes": case.axes,
+            "us": round(times["ours"].median, 3),
+            "rivals": {name: round(t.median, 3) for name, t in times.items() if name != "ours"},
+            "calls": calls,
+            "spread_us": {name: [round(t.low, 3), round(t.high, 3)] for name, t in times.items()},
+            "eager_us": {name: round(us, 1) for name, us in eager.items()},
+            "eager_add_us": round(eager.get("add_", self._add_us), 2),
+            "error": {name: float(f"{value:.4g}") for name, value in self._errors.items()},
+            "bytes": self._bytes,
+            "flops": case.flops,
+            "arithmetic": case.arithmetic,
+            "cold": self._spaced and self._bytes * len(self._sets) >= 2 * _l2_bytes(),
+        }
+
+    def ablated(self, name: str) -> float:
+        """Return an ablation's time over that of the whole design, timed with it alone.
+
+        At the power limit, a slow kernel would leave the next one in a round a faster clock.
+        """
+        with ABLATIONS[self._case.op][name]():
+            _hold(self._case, self._expected, timing.DEVICE)
+            graph = timing.Graph([self._case.ours(one).call for one in self._sets], self._least)
+
+        times = timing.device_us({name: graph, "ours": self._graphs["ours"]})
+
+        return round(times[name].median / times["ours"].median, 3)
 
 
-def _ablated(
-    case: Case, sets: list[Inputs], ours: timing.Graph, expected: Tensors
-) -> dict[str, float]:
-    """Return each ablation's time over that of the whole design, each timed with it alone.
-
-    At the power limit, a slow kernel would leave the next one in a round a faster clock.
-    """
-    ratios = {}
-
-    for name, ablation in ABLATIONS.get(case.op, {}).items():
-        with ablation():
-            _hold(case, expected, torch.device("cuda"))
-            graph = timing.Graph([case.ours(inputs).call for inputs in sets])
-
-        times = timing.device_us({name: graph, "ours": ours})
-        ratios[name] = round(times[name].median / times["ours"].median, 3)
-
-    return ratios
+def call_once(prepare: Callable[[Inputs], Run], case: Case) -> None:
+    _result(prepare, case, timing.DEVICE)
+    torch.cuda.synchronize()
 
 
 def input_sets(case: Case) -> list[Inputs]:
-    device = torch.device("cuda")
-    first = _inputs(case, 0, device)
+    first = _inputs(case, 0, timing.DEVICE)
     count = min(max(2, -(-_L2_FILLS * _l2_bytes() // case.traffic(first))), _MOST_SETS)
 
-    return [first] + [_inputs(case, index, device) for index in range(1, count)]
+    return [first] + [_inputs(case, index, timing.DEVICE) for index in range(1, count)]
 
 
 def _l2_bytes() -> int:
-    return torch.cuda.get_device_properties("cuda").L2_cache_size
+    return torch.cuda.get_device_properties(timing.DEVICE).L2_cache_size
 
 
 def _inputs(case: Case, index: int, device: torch.device) -> Inputs:

@@ -1,20 +1,25 @@
-"""The only timer: CUDA-graph replays for device time, and a host clock for eager calls."""
+"""The only timer: spaced CUDA-graph replays for device time, and a host clock for eager calls."""
 
+import functools
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 Call = Callable[[], Any]
 
-_LEAST_CALLS = 12  # In one graph, so that the cost of starting it hardly counts.
+DEVICE = torch.device("cuda")
+LEAST_CALLS = 12  # In one graph, so that the cost of starting it hardly counts.
 _ROUNDS = 11
+
+# The contest's protocol.
+_CONTEST_WARM_UP, _CONTEST_ROUNDS, _CONTEST_CALLS = 50, 9, 500
 
 
 class Time(NamedTuple):
-    """Microseconds a call: the median replay, and the second fastest and second slowest."""
+    """Microseconds a call: the median round, and the second fastest and second slowest."""
 
     median: float
     low: float
@@ -22,20 +27,35 @@ class Time(NamedTuple):
 
 
 class Graph:
-    """Calls on rotating input sets, captured once."""
+    """Calls on rotating input sets, captured once, each followed by a plain one-element kernel.
 
-    def __init__(self, calls: Sequence[Call]) -> None:
+    In a model, another kernel runs between two calls. Without it, a dependent launch would overlap
+    its own previous call.
+    """
+
+    def __init__(self, calls: Sequence[Call], least: int = LEAST_CALLS) -> None:
         # Holding each set's result keeps the outputs rotating too.
         self._calls = calls
         self._results = [call() for call in calls]
-        self._count = -(-_LEAST_CALLS // len(calls)) * len(calls)
+        self._count = -(-least // len(calls)) * len(calls)
+        self._spacer = spacer()
         self._graph = torch.cuda.CUDAGraph()
+        self._spacer()
+        torch.cuda.synchronize()
 
-        with torch.cuda.graph(self._graph):
-            for i in range(self._count):
-                self._results[i % len(calls)] = calls[i % len(calls)]()
+        # `torch.cuda.graph` would also empty the allocator's cache, which is slow to fill again.
+        with torch.cuda.stream(_capture_stream()):
+            self._graph.capture_begin()
+
+            try:
+                for i in range(self._count):
+                    self._results[i % len(calls)] = calls[i % len(calls)]()
+                    self._spacer()
+            finally:
+                self._graph.capture_end()
 
     def replay_us(self) -> float:
+        """Return the time of one call and the plain kernel after it."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         # The first replay keeps the GPU busy while the host queues the timed one.
@@ -48,26 +68,65 @@ class Graph:
         return start.elapsed_time(end) * 1e3 / self._count
 
 
+def spacer() -> Call:
+    one = torch.zeros(1, device=DEVICE)
+
+    return lambda: one.add_(1)
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+@functools.cache
+def _spacers_alone() -> Graph:
+    return Graph([lambda: None], least=128)
+
+
 def device_us(graphs: Mapping[str, Graph]) -> dict[str, Time]:
-    """Time the graphs in turns, so that a drifting clock or temperature meets them all alike."""
-    rounds = [[graph.replay_us() for graph in graphs.values()] for _ in range(_ROUNDS)]
+    """Time the graphs in turns, so that a drifting clock or temperature meets them all alike.
+
+    The plain kernel is timed alone in the same rounds, and its time is taken off.
+    """
+    every = _spacers_alone(), *graphs.values()
+    rounds = [[graph.replay_us() for graph in every] for _ in range(_ROUNDS)]
+    gap = statistics.median(times[0] for times in rounds)
+
+    return _summaries(graphs, ([us - gap for us in times[1:]] for times in rounds))
+
+
+def contest_us(calls: Mapping[str, Call]) -> dict[str, Time]:
+    """Time eager calls by the wall clock, as the contest does. The sides take turns."""
+    for call in calls.values():
+        _back_to_back_us(call, _CONTEST_WARM_UP)
+
+    rounds = [
+        [_back_to_back_us(call, _CONTEST_CALLS) for call in calls.values()]
+        for _ in range(_CONTEST_ROUNDS)
+    ]
+
+    return _summaries(calls, rounds)
+
+
+def _summaries(names: Iterable[str], rounds: Iterable[list[float]]) -> dict[str, Time]:
     samples = map(sorted, zip(*rounds, strict=True))
 
     return {
         name: Time(statistics.median(times), times[1], times[-2])
-        for name, times in zip(graphs, samples, strict=True)
+        for name, times in zip(names, samples, strict=True)
     }
 
 
 def eager_us(call: Call) -> float:
     """Time back-to-back calls from Python: the host's or the device's time, whichever is more.
 
-    Short calls are timed in several runs, and the fastest counts, since a host is noisy.
+    The fastest of three runs counts, since a host is noisy. A run has up to 100 calls or 5 ms.
     """
     call()
-    us = _back_to_back_us(call, 10)
+    repeats = min(100, 1 + int(5000 / _back_to_back_us(call, 1)))
 
-    return us if us > 200 else min(_back_to_back_us(call, 100) for _ in range(3))
+    return min(_back_to_back_us(call, repeats) for _ in range(3))
 
 
 def _back_to_back_us(call: Call, repeats: int) -> float:

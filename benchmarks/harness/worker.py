@@ -1,21 +1,36 @@
 """Runs GPU work in a second process, so that a crash or a hang costs one case and not the run."""
 
 import multiprocessing
+import signal
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+_LONGEST_WAIT = 1e6  # Seconds. `poll` overflows a little beyond, so a longer limit is none.
+
 
 class WorkerError(Exception):
     pass
 
 
+class TooSlowError(WorkerError):
+    pass
+
+
+def reason(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:200]
+
+
 class Worker:
     def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+        self.timeout = timeout
         self._running: tuple[BaseProcess, Connection] | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._running is not None
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return `function(*arguments)`, or raise `WorkerError` with what went wrong."""
@@ -27,14 +42,15 @@ class Worker:
             theirs.close()
 
         process, pipe = self._running
+        kind = WorkerError
 
         try:
             pipe.send((function, arguments))
 
-            if pipe.poll(self._timeout):
+            if pipe.poll(self.timeout if self.timeout < _LONGEST_WAIT else None):
                 result, failure = pipe.recv()
             else:
-                failure = f"no result after {self._timeout:g} s"
+                kind, failure = TooSlowError, f"no result after {self.timeout:g} s"
         except (EOFError, OSError):
             process.join()
             failure = f"the process died with exit code {process.exitcode}"
@@ -45,7 +61,12 @@ class Worker:
         # A CUDA error would spoil every later call in the same process.
         self.close()
 
-        raise WorkerError(failure)
+        raise kind(failure)
+
+    def kill(self) -> None:
+        """End the process. Unlike `close`, this may be called while another thread is in `call`."""
+        if running := self._running:
+            running[0].kill()
 
     def close(self) -> None:
         if self._running is not None:
@@ -57,6 +78,8 @@ class Worker:
 
 
 def _serve(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C, and ends us.
+
     while True:
         try:
             function, arguments = pipe.recv()
@@ -67,4 +90,4 @@ def _serve(pipe: Connection) -> None:
             pipe.send((function(*arguments), None))
         except Exception as error:
             traceback.print_exc()
-            pipe.send((None, f"{type(error).__name__}: {error}".splitlines()[0][:200]))
+            pipe.send((None, reason(error)))

@@ -21,6 +21,10 @@ from benchmarks.options import REPORTS, ROOT
 from benchmarks.remote import agent
 
 _SENT = ("ntops_quant", "benchmarks", "scripts", "tests", "reports", "README.md", "pyproject.toml")
+_FLAGS = (
+    *("contest", "headline", "skip-tests", "no-vllm"),
+    *("resume", "compile-only", "skip-compile", "no-report"),
+)
 _SILENCE = 120  # Seconds without a message, after which a running evaluation's connection is dead.
 
 # The only code that the remote shell sees. The agent and all else follow on stdin.
@@ -140,11 +144,10 @@ def _request(options: argparse.Namespace) -> dict[str, Any]:
     arguments += [f"--task={task}" for task in options.tasks]
     arguments += [f"--commit={options.commit or command_line.commit()}"]
     arguments += [] if options.gpu is None else [f"--gpu={options.gpu}"]
-    arguments += [
-        f"--{flag}"
-        for flag in ("headline", "skip-tests", "no-vllm")
-        if getattr(options, flag.replace("-", "_"))
-    ]
+    arguments += [] if options.jobs is None else [f"--jobs={options.jobs}"]
+    arguments += [f"--case={pattern}" for pattern in options.patterns]
+    arguments += [f"--without={rival}" for rival in options.without]
+    arguments += [f"--{flag}" for flag in _FLAGS if getattr(options, flag.replace("-", "_"))]
 
     with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w:gz", dereference=True) as files:
         for name in _SENT:

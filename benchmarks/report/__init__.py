@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import options, results
-from benchmarks.report import excerpts, model_tables, pictures, plots, tables
+from benchmarks.report import contest, excerpts, model_tables, pictures, plots, tables
 
 GENERATED = "Written by `scripts/evaluate.sh` from the files in `results/`."
 GENERATED_MODELS = (
@@ -27,9 +27,13 @@ def write(runs: Sequence[results.Results], folder: Path, caveat: str = "") -> No
 def write_folder(folder: Path) -> None:
     """Write all that follows from the results in `folder`; in `reports/`, the pages' tables too."""
     runs, engines, perplexities = (results.load_all(folder, kind) for kind in KINDS)
+    suites = {suite: results.load_all(folder, suite) for suite in contest.SUITES}
 
-    if runs or not (engines or perplexities):
+    if runs or not (engines or perplexities or any(suites.values())):
         write(runs, folder)
+
+    if any(suites.values()):
+        contest.write(suites, folder)
 
     if engines or perplexities:
         text = model_tables.document(engines, perplexities, GENERATED_MODELS)

@@ -1,17 +1,18 @@
-"""Writes the tables and figures of a folder of results: `python -m benchmarks.report FOLDER`."""
+"""Writes the tables and figures of a folder of results: `python -m benchmarks.report [FOLDER]`."""
 
-import argparse
-from pathlib import Path
-
-from benchmarks import results
-from benchmarks.report import KINDS, write_folder
+from benchmarks import options, report, results
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser = options.Parser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument(
+        "folder", type=options.folder, nargs="?", default=options.REPORTS, help="default: reports/"
+    )
     folder = parser.parse_args().folder
 
-    if not any(results.load_all(folder, kind) for kind in KINDS):
+    if not any(results.load_or_exit(folder).values()):
         parser.error(f"expected result files in {folder / 'results'}; got none")
 
-    write_folder(folder)
+    if reason := options.unwritable(folder):
+        parser.error(reason)
+
+    report.write_folder(folder)

@@ -40,9 +40,9 @@ def _calls(run: Results, ops: list[str]) -> str:
     lines = dict.fromkeys(
         (f"`{row['op']}`", name, f"`{call}`") for row in rows for name, call in row["calls"].items()
     )
-    where = f"{run['gpu']}, {tables.stamps(rows)}. {tables.conditions(run)}"
+    where = f"{data.title(run)}, {tables.stamps(rows)}. {tables.conditions(run)}"
 
-    return f"{table(['operator', 'rival', 'call in vLLM'], lines)}\n\n{where}"
+    return f"{table(['operator', 'rival', 'call'], lines)}\n\n{where}"
 
 
 def _times(run: Results, ops: list[str]) -> str:
@@ -55,7 +55,7 @@ def _times(run: Results, ops: list[str]) -> str:
         means = [tables.summary_cell(data.summarise(rows, name)) for name in rivals]
         header = [rows[0]["axes"], "ours, µs", "ceiling", *(f"{name}, µs" for name in rivals)]
         parts += [
-            f"`{op}` on {run['gpu']}, against the fastest rival of each case:"
+            f"`{op}` on {data.title(run)}, against the fastest rival of each case:"
             f" **{tables.summary_cell(data.summarise(rows))}**.",
             table(header, [*lines, ["geometric mean (worst case)", "", "", *means]]),
             tables.figure(run, op),
@@ -76,12 +76,19 @@ def _casts(run: Results, ops: list[str]) -> str:
                 f"{min(row['us'] for row in rows):.1f}",
                 largest["case"],
                 f"{largest['us']:.1f}",
-                f"{largest['ceiling_share']:.0%}",
+                tables.share_cell(largest),
                 tables.summary_cell(data.summarise(rows)),
             ]
         )
 
-    header = [run["gpu"], "shortest, µs", "largest case", "µs", "ceiling", "speed-up (worst case)"]
+    header = [
+        data.title(run),
+        "shortest, µs",
+        "largest case",
+        "µs",
+        "ceiling",
+        "speed-up (worst case)",
+    ]
 
     return table(header, lines)
 
@@ -97,15 +104,19 @@ def _errors(run: Results, ops: list[str]) -> str:
             figures = (f"{value:.3g}" for value in (statistics.median(errors), max(errors)))
             lines.append([f"`{op}`", side, str(len(errors)), *figures])
 
-    return table([run["gpu"], "side", "cases", "median error", "largest"], lines)
+    return table([data.title(run), "side", "cases", "median error", "largest"], lines)
 
 
 def _ablations(run: Results, ops: list[str]) -> str:
     rows = [row for op in ops for row in data.rows_of(run, op) if "ablations" in row]
     names = list(dict.fromkeys(name for row in rows for name in row["ablations"]))
-    lines = ([row["case"], *(f"{row['ablations'][name]:.2f}" for name in names)] for row in rows)
+    lines = []
 
-    return table([f"time over ours, {run['gpu']}", *names], lines) if rows else ""
+    for row in rows:
+        ratios = (row["ablations"].get(name) for name in names)
+        lines.append([row["case"], *(f"{ratio:.2f}" if ratio else "-" for ratio in ratios)])
+
+    return table([f"time over ours, {data.title(run)}", *names], lines) if rows else ""
 
 
 def _losses(run: Results, ops: list[str]) -> str:
@@ -121,7 +132,7 @@ def _losses(run: Results, ops: list[str]) -> str:
         )
         lines.append([f"`{op}`", f"{len(lost)} of {len(timed)}", cases])
 
-    return table([run["gpu"], "cases lost", "the worst"], lines)
+    return table([data.title(run), "cases lost", "the worst"], lines)
 
 
 _EXCERPTS: dict[str, Callable[[Results, list[str]], str]] = {

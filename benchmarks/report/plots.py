@@ -19,19 +19,19 @@ def draw(run: Results, folder: Path, note: str = "") -> None:
     """Write the overview and one figure for each operator. `note` goes under each title."""
     folder.mkdir(parents=True, exist_ok=True)
     vllm = run["versions"].get("vllm")
-    where = run["gpu"] + (f", vLLM {vllm}" if vllm else "") + (f"\n{note}" if note else "")
-    figures = {op: _operator(run, op, where) for op in data.operators(run)}
+    where = data.title(run) + (f", vLLM {vllm}" if vllm else "") + (f"\n{note}" if note else "")
+    figures = {op: operator(run, op, where) for op in data.operators(run)}
 
     if any(row["rivals"] for row in run["rows"]):
         figures["overview"] = _overview(run, where)
 
     for name, figure in figures.items():
-        figure.savefig(folder / f"{name}-{data.slug(run['gpu'])}.png", dpi=100)
+        figure.savefig(folder / f"{name}-{data.stem(run)}.png", dpi=100)
 
 
 def draw_engine(run: Results, folder: Path) -> None:
     figure = Figure(figsize=(13, 4), layout="constrained")
-    figure.suptitle(f"The plugin against stock vLLM {run['versions']['vllm']} on {run['gpu']}")
+    figure.suptitle(f"The plugin against stock vLLM {run['versions'].get('vllm')} on {run['gpu']}")
     panels = figure.subplots(1, len(run["rows"]), sharey=True, squeeze=False)[0]
 
     for axes, row in zip(panels, data.models(run), strict=True):
@@ -62,7 +62,7 @@ def draw_engine(run: Results, folder: Path) -> None:
         "whiskers: spread; dashed line: parity; diamonds: a second stock engine", size=9
     )
     folder.mkdir(parents=True, exist_ok=True)
-    figure.savefig(folder / f"engine-{data.slug(run['gpu'])}.png", dpi=100)
+    figure.savefig(folder / f"engine-{data.stem(run)}.png", dpi=100)
 
 
 def _bounds(row: Row, rival: str) -> tuple[float, float]:
@@ -93,18 +93,18 @@ def _overview(run: Results, where: str) -> Figure:
     axes.axvline(1, color="black", linestyle="--", linewidth=1)
     axes.set_xlabel("Speed-up (bar: geometric mean; dots: cases; dashed line: parity)")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(f"Against the fastest vLLM kernel timed on each case\n{where}", fontsize=11)
+    figure.suptitle(f"Against the fastest rival timed on each case\n{where}", fontsize=11)
 
     return figure
 
 
-def _operator(run: Results, op: str, where: str) -> Figure:
+def operator(run: Results, op: str, where: str) -> Figure:
     sections = {"Headline cases": "rows", "Between and beyond them": "sweep"}
     panels = {
         title: rows for title, name in sections.items() if (rows := data.rows_of(run, op, name))
     }
     rivals = data.rivals_of(row for rows in panels.values() for row in rows)
-    curves = _curves(run, op) if rivals else {}
+    curves = _curves(run, op) if rivals and data.rows_of(run, op) else {}
     drawn = [row for rows in curves.values() for row in rows.values()]
     panels = {
         title: rest
@@ -125,8 +125,11 @@ def _operator(run: Results, op: str, where: str) -> Figure:
     ):
         if rivals:
             _speed_ups(axes, rows, rivals)
-        else:
+        elif all(row["ceiling_share"] is not None for row in rows):
             _shares(axes, rows)
+        else:
+            axes.bar_label(axes.bar(range(len(rows)), [row["us"] for row in rows], 0.6), fmt="%.1f")
+            axes.set_ylabel("Our time, µs\n(no rival or ceiling ran)")
 
         axes.set_title(title, loc="left", fontsize=10)
         axes.set_xticks(range(len(rows)), [row["case"] for row in rows], fontsize=8)
@@ -200,7 +203,7 @@ def _speed_ups(axes: Axes, rows: list[Row], rivals: list[str]) -> None:
         axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2, bbox=_LABEL_GROUND)
 
     axes.axhline(1, color="black", linestyle="--", linewidth=1, label="parity")
-    axes.set_ylabel("Speed-up: rival's time / ours\n(whiskers: spread of replays)")
+    axes.set_ylabel("Speed-up: rival's time / ours\n(whiskers: spread of rounds)")
     axes.legend(fontsize=8, frameon=False, ncols=5, loc="lower right", bbox_to_anchor=(1, 0.98))
 
 

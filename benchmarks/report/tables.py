@@ -10,24 +10,44 @@ Times are microseconds a call, the median of CUDA-graph replays. A speed-up is t
 ours, so below 1 we lose. "Ceiling" is the share of the read bandwidth or the cuBLAS rate, whichever
 binds. "Eager" is the time of a call from Python. "Error" is relative, in norm, against the
 reference. A case marked * is too small for its inputs to leave the L2 cache."""
+METHODS = {
+    data.SPACED: "a plain kernel follows each call, as in a model, and its time is taken off",
+    data.BACK_TO_BACK: "no kernel runs between the calls, which flatters our small cases",
+    data.EAGER: "the wall clock of calls from Python, in 9 rounds of 500 after 50 to warm up",
+}
 
 
 def document(runs: Sequence[Results], note: str) -> str:
     parts = ["# Results", note, overview(runs), _LEGEND]
 
     for run in runs:
-        parts += [f"## {run['gpu']}", conditions(run)]
+        parts += [f"## {data.title(run)}", f"{method(run)} {conditions(run)}"]
 
         parts += _eager_calls(run)
 
         for op in data.operators(run):
             parts += _operator(run, op)
 
-        if run["failures"]:
-            cells = ([row["op"], row["case"], row["reason"]] for row in run["failures"])
-            parts += ["### Failed cases", table(["operator", "case", "reason"], cells)]
+        parts += failures(run)
 
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def failures(run: Results) -> list[str]:
+    cells = [[row["op"], row["case"], row["reason"]] for row in run["failures"]]
+    cells += [
+        [row["op"], f"{row['case']}, with {name}", reason]
+        for row in run["rows"]
+        for name, reason in row.get("failed_ablations", {}).items()
+    ]
+
+    return ["### Failed cases", table(["operator", "case", "reason"], cells)] if cells else []
+
+
+def method(run: Results) -> str:
+    name = data.method(run)
+
+    return f"Method: {name}" + (f"; {METHODS[name]}." if name in METHODS else ".")
 
 
 def overview(runs: Sequence[Results]) -> str:
@@ -44,7 +64,7 @@ def overview(runs: Sequence[Results]) -> str:
     header = [
         "geometric mean (worst case)",
         "against the fastest of",
-        *(run["gpu"] for run in runs),
+        *map(data.title, runs),
     ]
 
     return table(header, lines) if lines else "No rival ran, so there are no speed-ups."
@@ -59,7 +79,12 @@ def conditions(run: Results) -> str:
         for name, rate in run.get("ceilings", {}).items()
     )
 
-    return f"Software: {versions}." + f" Ceilings: {ceilings}." * bool(ceilings)
+    missing = "".join(
+        f" The ceiling `{name}` is missing: {reason}"
+        for name, reason in run.get("missing_ceilings", {}).items()
+    )
+
+    return f"Software: {versions}." + f" Ceilings: {ceilings}." * bool(ceilings) + missing
 
 
 def stamps(rows: Iterable[Row]) -> str:
@@ -70,7 +95,7 @@ def figure(run: Results, name: str, link: str = "") -> str:
     """Show a figure, or with `link`, link to it under that text."""
     text = f"[{link}]" if link else f"![{name} on {run['gpu']}]"
 
-    return f"{text}(figures/{name}-{data.slug(run['gpu'])}.png)"
+    return f"{text}(figures/{name}-{data.stem(run)}.png)"
 
 
 def summary_cell(summary: data.Summary | None) -> str:
@@ -96,27 +121,35 @@ def _eager_calls(run: Results) -> list[str]:
 def _operator(run: Results, op: str) -> list[str]:
     headline, sweep = data.rows_of(run, op), data.rows_of(run, op, "sweep")
     rows = headline + sweep
-    calls = dict.fromkeys(
-        f"- {name}: `{call}`" for row in rows for name, call in row["calls"].items()
-    )
+
+    return [
+        f"### `{op}`",
+        f"Measured {stamps(rows)}.",
+        calls(rows),
+        figure(run, op),
+        _cases(headline),
+        *(["Between and beyond the headline cases:", _cases(sweep)] if sweep else []),
+        missing_rivals(rows),
+    ]
+
+
+def calls(rows: list[Row]) -> str:
+    lines = (f"- {name}: `{call}`" for row in rows for name, call in row["calls"].items())
+
+    return "\n".join(dict.fromkeys(lines))
+
+
+def missing_rivals(rows: list[Row]) -> str:
     missing: dict[tuple[str, str], list[str]] = {}
 
     for row in rows:
         for rival_and_reason in row["missing"].items():
             missing.setdefault(rival_and_reason, []).append(row["case"])
 
-    return [
-        f"### `{op}`",
-        f"Measured {stamps(rows)}.",
-        "\n".join(calls),
-        figure(run, op),
-        _cases(headline),
-        *(["Between and beyond the headline cases:", _cases(sweep)] if sweep else []),
-        "\n".join(
-            f"- {rival} is missing from {'; '.join(cases)}: {reason}"
-            for (rival, reason), cases in missing.items()
-        ),
-    ]
+    return "\n".join(
+        f"- {rival} is missing from {'; '.join(cases)}: {reason}"
+        for (rival, reason), cases in missing.items()
+    )
 
 
 def _cases(rows: list[Row]) -> str:
@@ -153,10 +186,14 @@ def _cases(rows: list[Row]) -> str:
 
 def time_cells(row: Row, rivals: Iterable[str]) -> list[str]:
     """Return our time, our share of the ceiling, and each rival's time."""
-    return [f"{row['us']:.1f}", f"{row['ceiling_share']:.0%}", *(_rival(row, n) for n in rivals)]
+    return [f"{row['us']:.1f}", share_cell(row), *(rival_cell(row, name) for name in rivals)]
 
 
-def _rival(row: Row, name: str) -> str:
+def share_cell(row: Row) -> str:
+    return "-" if row["ceiling_share"] is None else f"{row['ceiling_share']:.0%}"
+
+
+def rival_cell(row: Row, name: str) -> str:
     ratio = data.speed_up(row, name)
 
     return "-" if ratio is None else f"{row['rivals'][name]:.1f} ({ratio:.2f}x)"

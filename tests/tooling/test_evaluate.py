@@ -10,7 +10,7 @@ import torch
 
 import ntops_quant
 from benchmarks import evaluate, options, report, results
-from benchmarks.harness import ablations, machine, measure
+from benchmarks.harness import ablations, measure
 from benchmarks.harness.worker import Worker, WorkerError
 from tests.support import DEVICE
 
@@ -23,24 +23,6 @@ def script(*arguments):
     command = [options.ROOT / "scripts/evaluate.sh", *arguments]
 
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-
-
-@pytest.fixture
-def pretend_gpu(monkeypatch):
-    """Answer the evaluation's GPU work from the committed results; the case 64x16 crashes."""
-    run = COMMITTED[0]
-
-    def call(self, function, *arguments):
-        if function is machine.describe:
-            return {name: run[name] for name in ("gpu", "versions", "ceilings")}
-
-        if (case := arguments[0]).name == "64x16":
-            raise WorkerError("an illegal memory access")
-
-        return next(row for row in results.rows_of(run, case.op) if row["case"] == case.name)
-
-    monkeypatch.setattr(Worker, "call", call)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
 
 
 @pytest.fixture
@@ -104,19 +86,6 @@ def test_a_wrong_result_fails_the_run(monkeypatch, tmp_path, capsys):
 
     assert evaluate.main(["--task", "t2", "--skip-tests", "--output", str(tmp_path)]) == 1
     assert "differ from the reference" in capsys.readouterr().out
-
-
-@pytest.mark.usefixtures("pretend_gpu")
-def test_a_failing_case_costs_only_itself_and_other_tasks_are_kept(tmp_path):
-    arguments = ["--headline", "--skip-tests", "--output", str(tmp_path)]
-
-    assert [evaluate.main(["--task", task, *arguments]) for task in ("t3", "t4", "t3")] == [0, 1, 0]
-
-    (run,) = results.load_all(tmp_path)
-
-    assert [len(results.rows_of(run, op)) for op in ("rms_norm_gated", "mla_rope_cache")] == [8, 5]
-    assert [row["case"] for row in run["failures"]] == ["64x16"]
-    assert "an illegal memory access" in (tmp_path / "results.md").read_text()
 
 
 def test_without_rivals_the_report_gives_times_and_reasons(tmp_path):

@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import ntops_quant
+from benchmarks.cases.common.humming import Humming
+from benchmarks.harness.case import cached
+from ntops_quant import reference
 
 # Input sets take turns with this many layers, so that few tokens do not find their experts in L2.
 LAYERS = 2
@@ -28,6 +31,18 @@ class Projection:
     @functools.cached_property
     def ours(self) -> ntops_quant.Mxfp4Weight:
         return ntops_quant.pack_mxfp4_weight(self.blocks, self.scales)
+
+    @functools.cached_property
+    def decoded(self) -> list[torch.Tensor]:
+        return [reference.mxfp4_dequant(*expert) for expert in zip(*self.checkpoint, strict=True)]
+
+    @functools.cached_property
+    def humming(self) -> Humming:
+        return Humming(weight=self.blocks, weight_scale=self.scales)
+
+    @functools.cached_property
+    def biased_humming(self) -> Humming:
+        return Humming(weight=self.blocks, weight_scale=self.scales, bias=self.bias)
 
     def padded(self, n: int, k: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Return the blocks, scales and bias, filled with zeros up to `n` x `k`."""
@@ -94,4 +109,4 @@ class Layer:
         return packed[0::2], packed[1::2]
 
 
-layer = functools.lru_cache(LAYERS)(Layer)
+layer = cached(LAYERS)(Layer)

@@ -1,0 +1,91 @@
+"""Humming 0.1.20 on MXFP4 experts, called as vLLM 0.35 calls it.
+
+The sort and the weighted sum are the installed vLLM's kernels. Only the rows of Humming's tuning
+table that a case reaches are compiled.
+"""
+
+import json
+from typing import Any, NamedTuple
+
+import torch
+
+_COMPUTE = {"use_batch_invariant": False, "use_f16_accum": False, "gemm_type": "indexed"}
+
+# gpt-oss's activation, as an expression for Humming's kernel.
+_SWIGLU = {
+    "activation_type": "binary_interleaved",
+    "activation_impl": "__fdividef(fminf(a, 7.f), 1.f + __expf(-1.702f * fminf(a, 7.f)))"
+    " * (1.f + fminf(fmaxf(b, -7.f), 7.f))",
+}
+
+
+class Gemm(NamedTuple):
+    """One projection, set up for one number of routes."""
+
+    config: Any
+    block_rows: int
+    arguments: dict[str, Any]
+
+    def route(self, ids: torch.Tensor) -> dict[str, Any]:
+        from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
+
+        tables = moe_align_block_size(
+            ids, self.block_rows, self.config.num_experts, ignore_invalid_experts=True
+        )
+        names = "sorted_ids", "expert_ids", "num_tokens_padded"
+
+        return dict(zip(names, tables, strict=True), valid_shape_m=ids.numel())
+
+    def __call__(self, x: torch.Tensor, top_k: int, routing: dict[str, Any]) -> torch.Tensor:
+        from humming.forward import humming_forward
+
+        return humming_forward(self.config, x, top_k=top_k, **self.arguments, **routing)
+
+
+class Humming:
+    """Packs `weight` `[E, N, K/2]`, `weight_scale` and any `bias`, padded as vLLM asks."""
+
+    def __init__(self, **tensors: torch.Tensor) -> None:
+        from humming import schema, transform, tune
+
+        (experts, n, half), device = tensors["weight"].shape, tensors["weight"].device
+        k, dtype = 2 * half, torch.bfloat16
+        checkpoint = schema.BaseWeightSchema.from_config({"quant_method": "gpt_oss_mxfp4"})
+        weights, tensors = checkpoint.convert_humming(tensors, [n], [k], dtype, experts)
+        inputs, _ = schema.HummingInputSchema().convert_humming(tensors, [n], [k], dtype, experts)
+        self._config, self._tensors = transform.prepare_and_transform_humming_tensors(
+            *(tensors, n, k, weights, inputs, experts),
+            pad_n_to_multiple=256,
+            pad_k_to_multiple=128,
+            has_bias="bias" in tensors,
+            torch_dtype=dtype,
+            device=device,
+        )
+        self._table = tune.get_heuristics_config(self._config, **_COMPUTE)
+        processors = torch.cuda.get_device_properties(device).multi_processor_count
+        self._locks = torch.zeros(8 * processors, dtype=torch.int32, device=device)
+
+    def for_routes(self, routes: int) -> Gemm:
+        # The launcher also looks up the entry for one row.
+        table = [row for row in self._table if any(row[0] < m <= row[1] for m in (1, routes))]
+        tiles = next(tiles for low, high, tiles in table if low < routes <= high)
+        options = {
+            "locks": self._locks,
+            "compute_config": json.dumps(_COMPUTE),
+            "tuning_config": json.dumps(table),
+        }
+
+        return Gemm(self._config, tiles["block_shape"][0], {**self._tensors, **options})
+
+
+def gpt_oss_layer(
+    up: Gemm, down: Gemm, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    from humming.forward import may_process_input
+    from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
+
+    first = up.route(ids)
+    second = first if down.block_rows == up.block_rows else down.route(ids)
+    h = may_process_input(down.config, up(x, ids.shape[1], first), **_SWIGLU)[0]
+
+    return moe_fused_mul_sum(down(h, 1, second).view(*ids.shape, -1), weights)
