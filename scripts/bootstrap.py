@@ -1,24 +1,26 @@
 """Installs what is `missing`, then runs `evaluate` or `test`. It needs the standard library alone.
 
-A Python that has Torch is used as it is, and keeps its Torch and Triton. Any other makes `.venv`.
+A Python that has Torch is used as it is, and keeps its Torch, Triton and vLLM. Any other makes
+`.venv`.
 """
 
 from __future__ import annotations
 
-import importlib.metadata
+import importlib
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import dependencies
+
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 
-NINETOOTHED = "0.26.0"
+NINETOOTHED = f"ninetoothed=={dependencies.NINETOOTHED}"
 VLLM = "vllm==0.26.0"
-LEAST = {"torch": (2, 10), "triton": (3, 6)}
-TOOLS = ("numpy", "pytest", "hypothesis", "ml_dtypes", "matplotlib")
+TOOLS = ("numpy", "sympy", "pytest", "hypothesis", "ml_dtypes", "matplotlib")
 
 # `python -m` would put the current folder first, which may have a `benchmarks/` of its own.
 EVALUATE = f"""
@@ -60,7 +62,7 @@ def main() -> None:
 def _set_up(with_vllm: bool) -> None:
     ours = Path(sys.prefix).resolve() == VENV.resolve()
 
-    if _version("torch") is None:
+    if not dependencies.has("torch"):
         if not ours:
             _enter_venv()
 
@@ -68,11 +70,15 @@ def _set_up(with_vllm: bool) -> None:
         if with_vllm and shutil.which("nvidia-smi") and not _install([VLLM]):
             print("vLLM could not be installed; going on without it.")
 
-    if missing := _missing():
-        kept = [f"{name}=={version}" for name in LEAST if (version := _version(name))]
+    if not (missing := _missing()):
+        return
 
-        if not _install([*missing, *kept, *["pytest-xdist"] * ours]):
-            sys.exit(f"Could not install {' '.join(missing)}. Install that, and run this again.")
+    # NineToothed comes without its requirements: pip would install PyPI's Triton over a vendor's.
+    others = [name for name in missing if name != NINETOOTHED]
+    done = not others or _install([*others, dependencies.numpy(), *["pytest-xdist"] * ours])
+
+    if not (done and (NINETOOTHED not in missing or _install(["--no-deps", NINETOOTHED]))):
+        sys.exit(f"Could not install {' '.join(missing)}. Install that, and run this again.")
 
 
 def _enter_venv() -> None:
@@ -88,20 +94,10 @@ def _enter_venv() -> None:
 
 
 def _missing() -> list[str]:
-    missing = [name for name in TOOLS if _version(name) is None]
+    tools = [name for name in TOOLS if dependencies.version(name) is None]
+    current = dependencies.version("ninetoothed") == dependencies.NINETOOTHED
 
-    for name, least in LEAST.items():
-        wanted = ".".join(map(str, least))
-
-        if (version := _version(name)) is None:
-            missing.append(f"{name}>={wanted}")
-        elif tuple(map(int, version.split(".")[:2])) < least:
-            sys.exit(
-                f"{name} {wanted} or newer is needed; {sys.executable} has {version}, which stays"
-                " as it is. Set PYTHON to an interpreter without Torch to get a new environment."
-            )
-
-    return missing + [f"ninetoothed=={NINETOOTHED}"] * (_version("ninetoothed") != NINETOOTHED)
+    return tools + dependencies.frameworks() + [NINETOOTHED] * (not current)
 
 
 def _install(requirements: list[str]) -> bool:
@@ -110,13 +106,6 @@ def _install(requirements: list[str]) -> bool:
     importlib.invalidate_caches()
 
     return done
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 if __name__ == "__main__":

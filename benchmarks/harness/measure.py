@@ -15,7 +15,7 @@ _L2_FILLS = 4  # The input sets together are this many times the L2 cache...
 _MOST_SETS = 128  # ...unless it takes more than this many.
 
 # A graph needs fewer than `timing.LEAST_CALLS` calls if so many take this long at Hopper's rates.
-_REPLAY_SECONDS, _BYTES_PER_SECOND, _FLOPS_PER_SECOND = 4e-3, 3e12, 1e15
+_REPLAY_SECONDS, _BYTES_PER_SECOND, _FLOPS_PER_SECOND = 2e-3, 3e12, 1e15
 
 # Rivals round in their own ways, so they are held only to this relative error in norm.
 _RIVAL_ERROR = 0.04

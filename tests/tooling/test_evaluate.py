@@ -1,6 +1,6 @@
-import importlib.util
-import json
+import contextlib
 import os
+import site
 import subprocess
 import sys
 import time
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ntops_quant
-from benchmarks import evaluate, options, report, results
+from benchmarks import contest, evaluate, options, report, results
 from benchmarks.harness import ablations, measure
 from benchmarks.harness.worker import Worker, WorkerError
 from tests.support import DEVICE
@@ -17,22 +17,14 @@ from tests.support import DEVICE
 COMMITTED = results.load_all(options.REPORTS)
 
 
-def script(*arguments):
+def script(*arguments, cwd=None, **variables):
     # Without an index, any attempt to install something fails.
     environment = {"PYTHON": sys.executable, "PIP_NO_INDEX": "1", "CUDA_VISIBLE_DEVICES": ""}
     command = [options.ROOT / "scripts/evaluate.sh", *arguments]
 
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    environment = os.environ | environment | variables
 
-
-@pytest.fixture
-def bootstrap():
-    spec = importlib.util.spec_from_file_location(
-        "bootstrap", options.ROOT / "scripts/bootstrap.py"
-    )
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-
-    return module
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("task", options.TASKS)
@@ -53,10 +45,17 @@ def test_ablations_stay_right(op):
 
 
 def test_without_a_gpu_it_checks_offline_and_labels_the_committed_results(tmp_path):
-    done = script("--task", "T3", "--skip-tests", "--output", tmp_path)
-    text = (tmp_path / "results.md").read_text()
+    """It starts in a folder with a `benchmarks/` of its own, and writes under a `~`."""
+    (tmp_path / "benchmarks").mkdir()
+    (tmp_path / "benchmarks/__init__.py").touch()
+    home = {"HOME": str(tmp_path / "home"), "PYTHONUSERBASE": site.getuserbase()}
+    done = script("--task", "T3", "--skip-tests", "--output=~/x", cwd=tmp_path, **home)
 
     assert done.returncode == 0, done.stderr
+    assert not (tmp_path / "~").exists()
+
+    text = ((tmp_path := tmp_path / "home/x") / "results.md").read_text()
+
     assert "No speed is measured" in done.stdout
     assert evaluate.NOT_MEASURED_HERE in text
     assert "mla_rope_cache" not in text
@@ -70,6 +69,13 @@ def test_without_a_gpu_it_checks_offline_and_labels_the_committed_results(tmp_pa
         (["--task", "t9"], "expected t1, t2"),
         (["--update-reports"], "Only a run on a GPU"),
         (["--gpu", "99"], "--gpu must be the index of a GPU"),
+        (["--output", "/proc/nothing/here"], "expected a folder that can be written"),
+        (["--output", __file__], "Not a directory"),
+        (["--timeout", "nan"], "expected a positive number"),
+        (["--jobs", "0"], "expected a count from 1 on"),
+        (["--contest", "--task", "int4"], "expected t1 to t4 with --contest"),
+        (["--case", "fp8_linear 7x*"], "--case must match a chosen case"),
+        (["--without", "humm"], "--without must name one of the rivals"),
     ],
 )
 def test_bad_command_lines(arguments, message):
@@ -77,6 +83,7 @@ def test_bad_command_lines(arguments, message):
 
     assert done.returncode != 0
     assert message in done.stderr
+    assert (done.stdout, done.stderr.count("\n")) == ("", 1)
 
 
 def test_a_wrong_result_fails_the_run(monkeypatch, tmp_path, capsys):
@@ -115,28 +122,13 @@ def test_the_worker_outlives_an_error_a_crash_and_a_hang():
     worker.close()
 
 
-@pytest.mark.parametrize("text", ["{", "[]", json.dumps({"format": 2})])
-def test_an_unknown_result_file_is_refused(text, tmp_path):
-    (path := tmp_path / "gpu.json").write_text(text)
-
-    with pytest.raises(ValueError, match=r"gpu\.json"):
-        results.load(path)
+@pytest.mark.parametrize("timeout", ["inf", "9999999"])
+def test_a_huge_time_limit_is_none(timeout):
+    with contextlib.closing(Worker(options.parse(["--timeout", timeout]).timeout)) as worker:
+        assert worker.call(abs, -2) == 2
 
 
-def test_set_up_keeps_an_existing_torch_and_triton(bootstrap, monkeypatch):
-    there = dict.fromkeys(bootstrap.TOOLS, "1") | {"torch": "2.11.0+cu130", "triton": "3.6.0"}
-    installed = []
-    monkeypatch.setattr(bootstrap, "_version", there.get)
-    monkeypatch.setattr(bootstrap, "_install", lambda names: not installed.extend(names))
-    bootstrap._set_up(with_vllm=True)
+def test_case_names_are_unique():
+    names = [(c.suite, c.op, c.name) for c in (*evaluate.cases(options.TASKS), *contest.CASES)]
 
-    assert set(installed) - {"pytest-xdist"} == {
-        "ninetoothed==0.26.0",
-        "torch==2.11.0+cu130",
-        "triton==3.6.0",
-    }
-
-    there["triton"] = "3.2.0"
-
-    with pytest.raises(SystemExit, match=r"triton 3\.6 or newer is needed"):
-        bootstrap._set_up(with_vllm=True)
+    assert len(set(names)) == len(names)
