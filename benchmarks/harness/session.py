@@ -1,6 +1,7 @@
 """A run on a GPU: the parallel phases, then one case at a time, each saved as it ends."""
 
 import argparse
+import collections
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from benchmarks.harness.pool import Pool, default_size
 from benchmarks.harness.worker import Worker, WorkerError
 
 _BY_SIDE = ("rivals", "calls", "spread_us", "eager_us", "error", "missing")
+_MOST_LOSSES = 2  # Of a process, to one rival on one operator. A new process takes long to start.
 
 
 @contextlib.contextmanager
@@ -63,6 +65,7 @@ class _Timer:
     def __init__(self, pool: Pool, reasons: warming.Reasons, options: argparse.Namespace) -> None:
         self._pool, self._reasons, self._options = pool, reasons, options
         self._worker = pool.workers[0]
+        self._losses: collections.Counter[tuple[str, str]] = collections.Counter()
 
     def run(self, cases: Sequence[Case], owners: dict[Case, Worker]) -> list[str]:
         stamp = machine.stamp(self._options.commit)
@@ -112,6 +115,11 @@ class _Timer:
         self._call(steps.begin, case)
 
         for name in (name for name in case.rivals() if (case, name) not in self._reasons):
+            if self._losses[case.op, name] >= _MOST_LOSSES:
+                reason = f"not tried, after it crashed or hung on {_MOST_LOSSES} other cases"
+                self._reasons[case, name] = reason
+                continue
+
             try:
                 self._call(steps.proceed, Measurement.add_rival, name, rival=name)
             except WorkerError as error:
@@ -119,6 +127,8 @@ class _Timer:
 
                 # The rival took the process with it, so another starts over without that rival.
                 if not self._worker.running:
+                    self._losses[case.op, name] += 1
+
                     return self._row(case, owner)
 
         row = self._call(steps.proceed, Measurement.row)

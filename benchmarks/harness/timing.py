@@ -1,9 +1,11 @@
 """The only timer: spaced CUDA-graph replays for device time, and a host clock for eager calls."""
 
+import contextlib
 import functools
+import gc
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,7 +46,7 @@ class Graph:
         torch.cuda.synchronize()
 
         # `torch.cuda.graph` would also empty the allocator's cache, which is slow to fill again.
-        with torch.cuda.stream(_capture_stream()):
+        with _no_collection(), torch.cuda.stream(_capture_stream()):
             self._graph.capture_begin()
 
             try:
@@ -53,6 +55,10 @@ class Graph:
                     self._spacer()
             finally:
                 self._graph.capture_end()
+
+        # A side that faults or hangs only in a graph does so here, where it can be told apart.
+        self._graph.replay()
+        torch.cuda.synchronize()
 
     def replay_us(self) -> float:
         """Return the time of one call and the plain kernel after it."""
@@ -66,6 +72,17 @@ class Graph:
         end.synchronize()
 
         return start.elapsed_time(end) * 1e3 / self._count
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an earlier graph during a capture would end that capture."""
+    gc.disable()
+
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def spacer() -> Call:

@@ -125,6 +125,25 @@ def test_a_side_that_keeps_hanging_is_given_up(gpu, tmp_path, monkeypatch):
     assert sum(side == "plain" for _, side in gpu.log) == 3
 
 
+def test_a_rival_that_keeps_crashing_in_the_timing_is_given_up(gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluate, "cases", lambda *_: [pretend.Toy(n) for n in range(1, 7)])
+    gpu.faults = {(n, "plain"): in_a_graph(raising(pretend.Crash())) for n in range(1, 7)}
+
+    assert run(tmp_path, "--jobs=1") == 0
+    assert gpu.starts == 3
+    assert "after it crashed or hung on 2" in rows(tmp_path)["6"]["missing"]["plain"]
+    assert rows(tmp_path)["6"]["rivals"] == {"built": 18, "tuned": 24}
+
+
+def test_a_rival_that_faults_only_in_a_replay_costs_its_own_column(gpu, tmp_path):
+    gpu.faults[10, "plain"] = in_a_graph(
+        lambda: setattr(gpu.graph, "replay", raising(pretend.Crash()))
+    )
+
+    assert run(tmp_path) == 0
+    assert rows(tmp_path)["10"]["rivals"] == {"built": 30, "tuned": 40}
+
+
 @pytest.mark.parametrize(("error", "times"), [("CUDA out of memory", 3), ("File exists", 1)])
 def test_what_other_workers_caused_is_no_failure(error, times, gpu, tmp_path):
     errors = [RuntimeError(error)] * times
@@ -233,4 +252,4 @@ def test_real_graphs_replay_every_call():
     times = timing.device_us(graphs)
 
     assert times["1"].low < times["50"].low
-    assert float(one) == sum(n * (1 + 12 * 22) for n in (1, 50))
+    assert float(one) == sum(n * (1 + 12 * 23) for n in (1, 50))
