@@ -4,11 +4,12 @@ import torch
 
 from ntops_quant import runtime, tuning
 from ntops_quant.kernels.moe import sort_routes, sum_routes
-from ntops_quant.torch import checks
+from ntops_quant.torch import checks, mxfp4_spread
 from ntops_quant.torch.mxfp4_launch import Activation, Routes, multiply
 from ntops_quant.torch.mxfp4_weight import Mxfp4Weight, check_weight
 
 
+@runtime.public
 def mxfp4_moe(
     x: torch.Tensor,
     topk_ids: torch.Tensor,
@@ -64,6 +65,8 @@ def mxfp4_moe(
     if not runtime.computes(y):
         return y
 
+    mxfp4_spread.note_use(gate_up, x)
+    mxfp4_spread.note_use(down, x)
     routes = Routes(topk_ids.reshape(-1, top), topk_weights.reshape(-1, top), expert_map)
     ends, count = None, topk_ids.numel()
 
@@ -112,7 +115,7 @@ def _sorted(routes: Routes, experts: int) -> tuple[torch.Tensor, Routes]:
     sizes = {"experts": experts, "top": ids.shape[1], "map_size": routes.map_size}
     tiles = tuning.sort_routes(ids.numel(), experts, target)
     runtime.kernel(sort_routes.premake, target, **sizes, **tiles._asdict())(
-        ends=ends, ids=ids, expert_map=routes.expert_map if routes.map_size else ends, order=order
+        ends=ends, ids=ids, expert_map=routes.expert_map, order=order
     )
 
     return ends, routes._replace(order=order)
@@ -132,5 +135,5 @@ def _sum(y: torch.Tensor, results: torch.Tensor, routes: Routes, experts: int) -
         y=y,
         routes=results,
         ids=routes.ids,
-        expert_map=routes.expert_map if routes.map_size else y[0],
+        expert_map=routes.expert_map,
     )
