@@ -11,7 +11,7 @@ from ninetoothed import Tensor
 
 from ntops_quant.formats import fp8, scaling
 from ntops_quant.kernels.device import rope
-from ntops_quant.language import Pair, constants, indexed
+from ntops_quant.language import Pair, constants, indexed, is_absent, optional
 
 
 def arrangement(
@@ -24,7 +24,7 @@ def arrangement(
     q.dtype.dtype = q.dtype.dtype.squeeze(0)
     k = k.tile((1, part)).tile((1, -1))
     k.dtype = k.dtype.squeeze(0)
-    tokens, blocks = q.shape
+    tokens, blocks = (k if is_absent(q) else q).shape
 
     def for_first_program(tensor):
         return tensor.pad(((0, 0), (0, blocks - 1)))
@@ -58,18 +58,22 @@ def arrangement(
 
 def application(
     q, k, latent, position, slot, table, cache_k, cache_latent, cache_scales, scale,
-    has_q, neox, layout, native,
+    neox, layout, native,
 ):  # fmt: skip
     # All loads come first, so that they are in flight together. Unused ones compile away.
     row, entry, divisor = position, slot, scale.source[0]
     q0, q1, k0, k1, values = q[0], q[1], k[0], k[1], latent
     cos, sin = table[row, 0], table[row, 1]
 
+    if q is not None:
+        if neox:
+            q0, q1 = rope.rotate(q0, q1, cos, sin)
+        else:
+            q0 = rope.rotate_adjacent(q0, cos, sin)
+
     if neox:
-        q0, q1 = rope.rotate(q0, q1, cos, sin)
         k0, k1 = rope.rotate(k0, k1, cos, sin)
     else:
-        q0 = rope.rotate_adjacent(q0, cos, sin)
         k0 = rope.rotate_adjacent(k0, cos, sin)
 
     # Several warps read the same key, and all must have read it before one overwrites it.
@@ -79,11 +83,10 @@ def application(
     if neox:
         k[1] = k1
 
-    if has_q:
-        q[0] = q0
+    q[0] = q0
 
-        if neox:
-            q[1] = q1
+    if neox:
+        q[1] = q1
 
     if entry < 0:
         return
@@ -113,14 +116,13 @@ def premake(
     latent: int,
     page: int,
     block_heads: int,
-    has_q: bool,
     neox: bool,
     layout: str,
     native: bool,
 ) -> Pair:
     """`layout` is "auto", "e4m3", "e5m2" or "ds_mla"; `page` is the cache's block size."""
     tensors = (
-        Tensor(shape=(None, heads, rotary), name="q"),
+        optional(Tensor(shape=(None, heads, rotary), name="q")),
         Tensor(shape=(None, rotary), name="k"),
         Tensor(shape=(None, latent), name="latent"),
         Tensor(1, name="position"),
@@ -128,9 +130,9 @@ def premake(
         Tensor(shape=(None, rotary), other=0, name="table"),
         Tensor(shape=(None, page, rotary), name="cache_k"),
         Tensor(shape=(None, page, latent), name="cache_latent"),
-        Tensor(shape=(None, page, 4), name="cache_scales"),
-        Tensor(shape=(1,), name="scale"),
-        *constants(has_q=has_q, neox=neox, layout=layout, native=native),
+        optional(Tensor(shape=(None, page, 4), name="cache_scales")),
+        optional(Tensor(shape=(1,), name="scale")),
+        *constants(neox=neox, layout=layout, native=native),
     )
     tiles = {"block_heads": block_heads, "part": rotary // 2 if neox else rotary}
 

@@ -1,8 +1,8 @@
 """Gated RMSNorm: `y = norm(x + residual) * weight + bias`, gated by `z` before or after.
 
 A program owns one group of `block_rows` rows. A group that fits one chunk is read once; a wider
-one is read twice, first for its sum of squares. With `quant`, the rounded result is cast to FP8 in
-groups of that size before it is stored.
+one is read twice, first for its sum of squares. With `scales`, the rounded result is cast to FP8 in
+groups of `quant` before it is stored.
 """
 
 import functools
@@ -13,7 +13,7 @@ from ninetoothed import Tensor
 from ntops_quant.formats import fp8, scaling
 from ntops_quant.kernels import groups
 from ntops_quant.kernels.device import activation
-from ntops_quant.language import Pair, constants
+from ntops_quant.language import Pair, constants, optional
 
 
 def arrangement(
@@ -31,7 +31,7 @@ def arrangement(
     matrices = [groups.as_rows(tensor) for tensor in (residual_out, x, z, residual)]
 
     # Loading the weight for each row is cheaper than handing it between threads.
-    vectors = [tensor.expand((matrices[0].shape[0], -1)) for tensor in (weight, bias)]
+    vectors = [tensor.expand((matrices[1].shape[0], -1)) for tensor in (weight, bias)]
 
     # A third axis keeps the FP8 store from changing which thread loads what, and so the sum.
     y = by_group(groups.split(y, quant), quant) if quant else by_group(y)
@@ -40,33 +40,32 @@ def arrangement(
 
 
 def application(
-    y, scales, residual_out, x, z, residual, weight, bias, eps,
-    group, act, gate, has_residual, has_bias, quant, pow2, native,
-):  # fmt: skip
+    y, scales, residual_out, x, z, residual, weight, bias, eps, group, act, gate_first, pow2, native
+):
     squares = ntl.zeros((x.dtype.shape[0], 1), dtype=ntl.float32)
 
     if x.shape[0] > 1:
         for i in range(x.shape[0]):
             part = scaling.widen(x[i])
 
-            if has_residual:
+            if residual is not None:
                 part += scaling.widen(residual[i])
 
-            if gate == "before":
+            if z is not None and gate_first:
                 part *= activation.gate(z[i], act)
 
             squares += ntl.sum(part * part, 1, keep_dims=True)
 
     for i in range(x.shape[0]):
-        # All loads come first, so that they are in flight together. Unused ones compile away.
+        # All loads come first, so that they are in flight together.
         h, gates, skip, scale, shift = x[i], z[i], residual[i], weight[i], bias[i]
         h = scaling.widen(h)
 
-        if has_residual:
+        if residual is not None:
             h += scaling.widen(skip)
             residual_out[i] = h
 
-        if gate == "before":
+        if z is not None and gate_first:
             h *= activation.gate(gates, act)
 
         if x.shape[0] == 1:
@@ -74,13 +73,13 @@ def application(
 
         h = h * ntl.rsqrt(squares / group + eps) * scaling.widen(scale)
 
-        if has_bias:
+        if bias is not None:
             h += scaling.widen(shift)
 
-        if gate == "after":
+        if z is not None and not gate_first:
             h *= activation.gate(gates, act)
 
-        if quant:
+        if scales is not None:
             rounded = ntl.reshape(ntl.cast(h, x.dtype.dtype), y.dtype.shape)
             factors = fp8.fp8_scale(scaling.amax(rounded), 1e-10, "e4m3", pow2)
             y[i] = fp8.quantize_fp8(rounded, factors[:, :, None], True, "e4m3", native)
@@ -97,22 +96,22 @@ def premake(
     block_rows: int,
     chunk: int,
     act: str,
-    gate: str,
-    has_residual: bool,
-    has_bias: bool,
+    gate_first: bool,
     quant: int,
     pow2: bool,
     native: bool,
 ) -> Pair:
-    """`gate` is "before" the norm, "after" it, or "none". Rows are spread over `leading` axes."""
+    """Rows are spread over `leading` axes. `residual_out` comes with `residual`."""
     tensors = (
         groups.rows("y", width),
-        groups.rows("scales", -(-width // (quant or 1))),
-        *(groups.rows(name, width, leading) for name in ("residual_out", "x", "z", "residual")),
-        *(Tensor(shape=(1, width), other=0, name=name) for name in ("weight", "bias")),
+        optional(groups.rows("scales", -(-width // (quant or 1)))),
+        optional(groups.rows("residual_out", width, leading)),
+        groups.rows("x", width, leading),
+        *(optional(groups.rows(name, width, leading)) for name in ("z", "residual")),
+        Tensor(shape=(1, width), other=0, name="weight"),
+        optional(Tensor(shape=(1, width), other=0, name="bias")),
         Tensor(0, name="eps"),
-        *constants(group=group, act=act, gate=gate, has_residual=has_residual, has_bias=has_bias),
-        *constants(quant=quant, pow2=pow2, native=native),
+        *constants(group=group, act=act, gate_first=gate_first, pow2=pow2, native=native),
     )
     tiles = {"group": group, "block_rows": block_rows, "chunk": chunk, "quant": quant}
 

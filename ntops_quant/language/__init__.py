@@ -8,6 +8,7 @@ from ntops_quant.language.tensors import (
     contiguous,
     decoded,
     indexed,
+    is_absent,
     named,
     optional,
 )
@@ -21,6 +22,7 @@ __all__ = [
     "decoded",
     "gathered",
     "indexed",
+    "is_absent",
     "named",
     "optional",
     "repeated",

@@ -118,28 +118,26 @@ def _launch(
         return y
 
     width, viewed = _layout(x, grid.axis)
-
-    # An absent tensor has a stand-in, which the kernel leaves alone.
-    values = {"y": y, "x": x, "grad": x if grad is None else grad}
-    channels = {"scale": scale, "zero_point": scale if zero_point is None else zero_point}
-    channels = {name: viewed(tensor) for name, tensor in channels.items()}
+    channels = [viewed(tensor) for tensor in (scale, zero_point) if tensor is not None]
+    channels = views.merge_leading(channels)
     target = runtime.target_of(x.device)
     runtime.kernel(
         premake,
         target,
-        leading=views.leading(*channels.values()),
+        leading=channels[0].ndim - 1,
         width=width,
-        by="" if grid.axis is None else "row" if channels["scale"].shape[-1] == 1 else "column",
+        by="" if grid.axis is None else "row" if channels[0].shape[-1] == 1 else "column",
         fmt=grid.fmt,
         qmin=grid.qmin,
         qmax=grid.qmax,
-        has_zero_point=zero_point is not None,
-        backward=grad is not None,
         native=target.native,
         **tuning.cast(x.numel(), width, False)._asdict(),
     )(
-        **{name: tensor.reshape(-1, width) for name, tensor in values.items()},
-        **channels,
+        y=y.view(-1, width),
+        x=x.reshape(-1, width),
+        grad=None if grad is None else grad.reshape(-1, width),
+        scale=channels[0],
+        zero_point=None if zero_point is None else channels[1],
     )
 
     return y
@@ -160,4 +158,4 @@ def _layout(x: torch.Tensor, axis: int | None) -> tuple[int, Callable[..., torch
     width = x.shape[-1] if axis < x.ndim - 1 and x.shape[-1] % 16 == 0 else inner
     sizes = math.prod(x.shape[:axis]), -1, inner // width, 1
 
-    return width, lambda scale: views.rows(scale[None, :, None, None].expand(sizes))
+    return width, lambda scale: scale[None, :, None, None].expand(sizes)

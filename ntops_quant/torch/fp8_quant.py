@@ -82,9 +82,7 @@ def fp8_quant_per_token(
     checks.rows("x", x, checks.FLOATS)
     q, scale = _codes_like(x, fmt), scales.allocate(x, (*x.shape[:-1], 1))
     bound = None if scale_ub is None else scales.single("scale_ub", scale_ub, x.device)
-    cast_groups(
-        q, scale, x, x.shape[-1], "token" if bound is None else "bounded token", bound=bound
-    )
+    cast_groups(q, scale, x, x.shape[-1], "token", bound=bound)
 
     return q, scale
 
@@ -225,11 +223,10 @@ def cast_groups(
     if not runtime.computes(x):
         return
 
-    # An absent tensor has a stand-in, which the kernel leaves alone.
-    gated, target = up is not None, runtime.target_of(x.device)
+    target = runtime.target_of(x.device)
     count = 0 if x.shape[-1] % group else scale.shape[-1]
-    tensors = q.view(torch.uint8), x, x if up is None else up, scales.stored(scale)
-    codes, x, up, factors = views.groups(count, *tensors)
+    tensors = q.view(torch.uint8), scales.stored(scale), x, *(() if up is None else (up,))
+    codes, factors, x, *ups = views.groups(count, *tensors)
     runtime.kernel(
         group_kernel.premake,
         target,
@@ -237,16 +234,8 @@ def cast_groups(
         width=x.shape[-1],
         group=group,
         rule=rule,
-        gated=gated,
         fmt=checks.FP8_FORMATS[q.dtype],
         native=target.native,
         ptx=target.ptx,
         **tuning.cast(x.numel(), group, True)._asdict(),
-    )(
-        q=codes,
-        x=x,
-        up=up,
-        scales=factors,
-        bound=x if bound is None else bound,
-        eps=eps,
-    )
+    )(q=codes, x=x, up=ups[0] if ups else None, scales=factors, bound=bound, eps=eps)

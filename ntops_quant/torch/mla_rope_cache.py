@@ -56,25 +56,22 @@ def mla_rope_cache(
     if not runtime.computes(k):
         return
 
-    # An absent tensor has a stand-in, which the kernel leaves alone.
-    has_q = q_pe is not None and q_pe.shape[1] > 0
-    q = q_pe if q_pe is not None and has_q else k[:, None]
+    heads = 0 if q_pe is None else q_pe.shape[1]
     cache_latent, cache_scales, cache_k = _fields(kv_cache, layout, kv_c.shape[1])
     target = runtime.target_of(k.device)
     runtime.kernel(
         premake,
         target,
-        heads=q.shape[1],
+        heads=heads or 1,
         rotary=k.shape[1],
         latent=kv_c.shape[1],
         page=kv_cache.shape[1],
-        has_q=has_q,
         neox=bool(is_neox),
         layout=layout,
         native=target.native,
-        **tuning.mla_rope_cache(q.shape[1])._asdict(),
+        **tuning.mla_rope_cache(heads or 1)._asdict(),
     )(
-        q=q,
+        q=q_pe if heads else None,
         k=k,
         latent=kv_c,
         position=positions,
@@ -83,7 +80,7 @@ def mla_rope_cache(
         cache_k=cache_k,
         cache_latent=cache_latent,
         cache_scales=cache_scales,
-        scale=positions if scale is None else scale,
+        scale=scale,
     )
 
 
@@ -140,13 +137,13 @@ def _check_cache(cache: torch.Tensor, layout: str, k: torch.Tensor, latent: int)
         checks.word_aligned("kv_cache", cache)
 
 
-def _fields(cache: torch.Tensor, layout: str, latent: int) -> tuple[torch.Tensor, ...]:
+def _fields(cache: torch.Tensor, layout: str, latent: int) -> tuple[torch.Tensor | None, ...]:
     """Return views of the entries' latent values, scales and keys."""
     if layout != "auto":
         cache = cache.view(torch.uint8)
 
     if layout != "ds_mla":
-        return cache[..., :latent], cache, cache[..., latent:]
+        return cache[..., :latent], None, cache[..., latent:]
 
     return (
         cache[..., :512],

@@ -151,29 +151,27 @@ class _Norm:
         if not runtime.computes(x):
             return residual_out
 
-        # An absent tensor has a stand-in, which the kernel leaves alone.
         named = {"residual_out": residual_out, "x": x, "z": z, "residual": residual}
-        matrices = views.merge_leading([x if t is None else t for t in named.values()])
+        given = {name: tensor for name, tensor in named.items() if tensor is not None}
+        given = dict(zip(given, views.merge_leading([*given.values()]), strict=True))
         runtime.kernel(
             premake,
             target,
-            leading=matrices[0].ndim - 1,
+            leading=given["x"].ndim - 1,
             width=x.shape[-1],
             group=self.group,
             act=_ACTIVATIONS[self.activation],
-            gate="none" if z is None else "after" if self.norm_before_gate else "before",
-            has_residual=residual is not None,
-            has_bias=self.bias is not None,
+            gate_first=z is not None and not self.norm_before_gate,
             quant=quant,
             pow2=pow2,
             native=target.native,
             **tuning.rms_norm_gated(self.group)._asdict(),
         )(
             y=views.rows(y),
-            scales=views.rows(y if scale is None else scale),
-            **dict(zip(named, matrices, strict=True)),
+            scales=None if scale is None else views.rows(scale),
+            **named | given,
             weight=self.weight[None],
-            bias=(self.weight if self.bias is None else self.bias)[None],
+            bias=None if self.bias is None else self.bias[None],
             eps=float(self.eps),
         )
 

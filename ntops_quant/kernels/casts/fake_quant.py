@@ -1,4 +1,4 @@
-"""Quantizes and dequantizes at once or, going `backward`, masks the gradient where that clipped.
+"""Quantizes and dequantizes at once or, given a gradient, masks it where that clipped.
 
 Tensors are `[rows, columns]`, and a scale varies with the row, the column, or neither. A
 program owns one tile.
@@ -11,7 +11,7 @@ from ninetoothed import Tensor
 
 from ntops_quant.formats import fp8, scaling
 from ntops_quant.kernels import groups
-from ntops_quant.language import Pair, constants
+from ntops_quant.language import Pair, constants, optional
 
 
 def arrangement(y, x, grad, scale, zero_point, *flags, by, block, chunk):
@@ -31,11 +31,11 @@ def arrangement(y, x, grad, scale, zero_point, *flags, by, block, chunk):
     return *tiles, broadcast(scale), broadcast(zero_point), *flags
 
 
-def application(y, x, grad, scale, zero_point, fmt, qmin, qmax, has_zero_point, backward, native):
+def application(y, x, grad, scale, zero_point, fmt, qmin, qmax, native):
     values, factors = ntl.cast(x, ntl.float32), scale
 
     if fmt == "int":
-        shift = ntl.cast(zero_point, ntl.float32) if has_zero_point else 0.0
+        shift = 0.0 if zero_point is None else ntl.cast(zero_point, ntl.float32)
         codes = scaling.round_even(values * ntl.div_rn(1.0, factors)) + shift
         passes = (codes >= qmin) & (codes <= qmax)
         result = ntl.where(codes < qmin, qmin, ntl.where(codes > qmax, qmax, codes)) - shift
@@ -44,12 +44,12 @@ def application(y, x, grad, scale, zero_point, fmt, qmin, qmax, has_zero_point, 
         passes = ntl.abs(scaling.divide(values, factors)) <= fp8.largest(fmt)
         result = ntl.cast(fp8.decode_fp8(codes, fmt, native), ntl.float32)
 
-    y = ntl.where(passes, grad, 0.0) if backward else result * factors
+    y = result * factors if grad is None else ntl.where(passes, grad, 0.0)
 
 
 def premake(
     *,
-    leading: tuple[int, ...],
+    leading: int,
     width: int,
     by: str,
     block: int,
@@ -57,23 +57,20 @@ def premake(
     fmt: str,
     qmin: int,
     qmax: int,
-    has_zero_point: bool,
-    backward: bool,
     native: bool,
 ) -> Pair:
     """`fmt` is "int", "e4m3" or "e5m2".
 
     The scale varies `by` "row", "column" or nothing. By row, it and the zero point are columns
-    whose rows lie on so many `leading` axes. Otherwise they are one row.
+    whose rows lie on `leading` axes. Otherwise they are one row.
     """
+    channels = (*[None] * leading, 1) if by == "row" else (1, width if by else 1)
     tensors = (
-        *(Tensor(shape=(None, width), name=name) for name in ("y", "x", "grad")),
-        *(
-            Tensor(shape=(*[None] * axes, 1) if by == "row" else (1, width if by else 1), name=name)
-            for name, axes in zip(("scale", "zero_point"), leading, strict=True)
-        ),
-        *constants(fmt=fmt, qmin=float(qmin), qmax=float(qmax), has_zero_point=has_zero_point),
-        *constants(backward=backward, native=native),
+        *(Tensor(shape=(None, width), name=name) for name in ("y", "x")),
+        optional(Tensor(shape=(None, width), name="grad")),
+        Tensor(shape=channels, name="scale"),
+        optional(Tensor(shape=channels, name="zero_point")),
+        *constants(fmt=fmt, qmin=float(qmin), qmax=float(qmax), native=native),
     )
 
     return functools.partial(arrangement, by=by, block=block, chunk=chunk), application, tensors

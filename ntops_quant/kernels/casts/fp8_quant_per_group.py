@@ -11,7 +11,7 @@ from ninetoothed import Tensor
 from ntops_quant.formats import fp8, scaling
 from ntops_quant.kernels import groups
 from ntops_quant.kernels.device import activation
-from ntops_quant.language import Pair, constants, indexed
+from ntops_quant.language import Pair, constants, indexed, optional
 
 
 def arrangement(q, x, up, scales, bound, *scalars, group, block, chunk):
@@ -20,14 +20,14 @@ def arrangement(q, x, up, scales, bound, *scalars, group, block, chunk):
     return *values, groups.scales(scales, block), indexed(bound), *scalars
 
 
-def application(q, x, up, scales, bound, eps, rule, gated, fmt, native, ptx):
+def application(q, x, up, scales, bound, eps, rule, fmt, native, ptx):
     largest = ntl.zeros(scales.shape, dtype=ntl.float32)
 
     for i in range(x.shape[0]):
-        values = activation.silu_mul(x[i], up[i], ptx) if gated else x[i]
+        values = x[i] if up is None else activation.silu_mul(x[i], up[i], ptx)
         largest = ntl.maximum(largest, scaling.amax(values))
 
-    if rule == "bounded token":
+    if bound is not None:
         largest = ntl.minimum(largest, bound.source[0])
 
     if rule == "group" or rule == "pow2 group":
@@ -38,8 +38,8 @@ def application(q, x, up, scales, bound, eps, rule, gated, fmt, native, ptx):
         )
 
     for i in range(x.shape[0]):
-        values = activation.silu_mul(x[i], up[i], ptx) if gated else x[i]
-        q[i] = fp8.quantize_fp8(values, factors[:, None], rule != "bounded token", fmt, native)
+        values = x[i] if up is None else activation.silu_mul(x[i], up[i], ptx)
+        q[i] = fp8.quantize_fp8(values, factors[:, None], bound is None, fmt, native)
 
     scales = scaling.encode_scale(factors, scales.dtype)
 
@@ -52,19 +52,19 @@ def premake(
     block: int,
     chunk: int,
     rule: str,
-    gated: bool,
     fmt: str,
     native: bool,
     ptx: bool,
 ) -> Pair:
-    """The scales' `rule` is "group", "pow2 group", "token" or "bounded token"."""
+    """The scales' `rule` is "group", "pow2 group" or "token". A `bound` caps each `amax`."""
     tensors = (
         groups.rows("q", width),
-        *(groups.rows(name, width, leading) for name in ("x", "up")),
+        groups.rows("x", width, leading),
+        optional(groups.rows("up", width, leading)),
         groups.rows("scales", -(-width // group)),
-        Tensor(shape=(1,), name="bound"),
+        optional(Tensor(shape=(1,), name="bound")),
         Tensor(0, name="eps"),
-        *constants(rule=rule, gated=gated, fmt=fmt, native=native, ptx=ptx),
+        *constants(rule=rule, fmt=fmt, native=native, ptx=ptx),
     )
 
     return (
