@@ -92,12 +92,14 @@ PROJECTIONS = (
     (18432, 7168),
     (7168, 18432),
 )
+_HEADLINE = [(case.m, case.n, case.k) for case in gemm.CASES if case.headline]
 CASES = (
-    *(Linear(case.m, case.n, case.k) for case in gemm.CASES if case.headline),
+    *(Linear(*sizes) for sizes in _HEADLINE),
     *(
         Linear(m, n, k, headline=False)
         for n, k in PROJECTIONS
         for m in (1, 16, 64, 256, 1024, 4096, 16384)
+        if (m, n, k) not in _HEADLINE
     ),
     Linear(1, 7168, 16384, invariant=True, headline=False),
     Linear(16, 576, 7168, invariant=True, headline=False),

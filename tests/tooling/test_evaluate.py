@@ -12,6 +12,7 @@ import ntops_quant
 from benchmarks import contest, evaluate, options, report, results
 from benchmarks.harness import ablations, measure
 from benchmarks.harness.worker import Worker, WorkerError
+from ntops_quant.runtime.compiler import offline
 from tests.support import DEVICE
 
 COMMITTED = results.load_all(options.REPORTS)
@@ -42,6 +43,32 @@ def test_ablations_stay_right(op):
     for ablation in ablations.ABLATIONS[op].values():
         with ablation():
             assert measure.check(case, DEVICE)[0] < 0.04
+
+
+@pytest.mark.parametrize(
+    ("op", "name"), [(op, name) for op, names in ablations.ABLATIONS.items() for name in names]
+)
+def test_an_ablation_changes_what_a_headline_case_launches(op, name, monkeypatch):
+    def launches(case):
+        def record(function, grid, arguments, settings):
+            numbers = [value for value in arguments if isinstance(value, int | float)]
+            seen.append((function.src, grid, numbers, settings))
+
+        seen, run = [], case.ours(case.inputs(0, torch.device("meta")))
+        monkeypatch.setattr(offline, "compile_if_asked", record)
+        run.call()
+
+        return seen
+
+    def changes(case):
+        whole = launches(case)
+
+        assert whole and launches(case) == whole
+
+        with ablations.ABLATIONS[op][name]():
+            return launches(case) != whole
+
+    assert any(changes(c) for c in evaluate.cases(options.TASKS) if c.op == op and c.headline)
 
 
 def test_without_a_gpu_it_checks_offline_and_labels_the_committed_results(tmp_path):
