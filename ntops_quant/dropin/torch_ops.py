@@ -1,6 +1,5 @@
 """`torch.nn.functional`'s scaled products, for the FP8 and the MXFP4 W4A16 recipes."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 
 import ntops_quant
 from ntops_quant import Mxfp4Weight
+from ntops_quant.dropin.packing import packed
 from ntops_quant.torch import checks
 
 _FP8_BLOCKS = {
@@ -18,8 +18,8 @@ _FP8_BLOCKS = {
 }
 _MXFP4 = "BlockWise1x32"
 
-# For each storage that holds weights, the packed form of each view of it, and what that came from.
-_PACKED: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+# Torch has the second from 2.8 on.
+_FP4 = [getattr(torch, name) for name in ("uint8", "float4_e2m1fn_x2") if hasattr(torch, name)]
 
 
 def scaled_mm(
@@ -41,9 +41,10 @@ def scaled_mm(
     A recipe is a `ScalingType` or its name. Its scales, with any strides, are one element for
     `TensorWise`; `[M, 1]` or `[1, N]` for `RowWise`; `[rows, K/128]` for `BlockWise1x128`; and
     `[K/128, rows/128]` for `BlockWise128x128`, whose first axis may be padded to a multiple of 4.
+    An `output_dtype` of None is that of `mat_a`. An FP8 result is unscaled, and saturates.
     `use_fast_accum` changes nothing.
     """
-    _check_options(swizzle_a, swizzle_b, contraction_dim)
+    _check_options(swizzle_a, swizzle_b, contraction_dim, 2, 2)
 
     if _name("scale_recipe_b", scale_recipe_b) == _MXFP4:
         checks.tensor("mat_a", mat_a, checks.HALVES, ("M", "K"), why=f" for {_MXFP4}")
@@ -58,8 +59,10 @@ def scaled_mm(
     )
     checks.tensor("mat_a", mat_a, checks.FP8_FORMATS, ("M", "K"))
     checks.tensor("mat_b", mat_b, checks.FP8_FORMATS, (mat_a.shape[1], "N"), mat_a.device)
-
-    return ntops_quant.fp8_block_gemm(
+    dtype = output_dtype or mat_a.dtype
+    checks.choice("output_dtype", dtype, (*checks.FLOATS, *checks.FP8_FORMATS))
+    fmt = checks.FP8_FORMATS.get(dtype)
+    y = ntops_quant.fp8_block_gemm(
         mat_a,
         mat_b.T,
         _fp8_scales("scale_a", scale_a, recipes[0], mat_a),
@@ -67,8 +70,10 @@ def scaled_mm(
         block_a=_FP8_BLOCKS[recipes[0]],
         block_b=_FP8_BLOCKS[recipes[1]],
         bias=bias,
-        out_dtype=output_dtype or torch.bfloat16,
+        out_dtype=torch.float32 if fmt else dtype,
     )
+
+    return ntops_quant.fp8_quant_per_tensor(y, y.new_ones(1), fmt=fmt)[0] if fmt else y
 
 
 def scaled_grouped_mm(
@@ -89,12 +94,13 @@ def scaled_grouped_mm(
     """`mxfp4_grouped_gemm` of an unscaled 16-bit `mat_a`, whose scale and recipe are None.
 
     `mat_b` is `[E, K/2, N]` in uint8 or `float4_e2m1fn_x2`, with E8M0 scales `[E, K/32, N]` and the
-    recipe `BlockWise1x32`. The first call packs it, which waits for the device, and keeps that copy
-    while the tensor lives. A change in place is noticed unless it goes through `.data`. Tensors
-    made in inference mode record no changes, so each call packs them. To avoid all of that, pass an
-    `Mxfp4Weight`, and None as its scales.
+    recipe `BlockWise1x32`. The first call packs it, which waits for the device. Later calls with
+    these tensors, or slices and transposes of them, reuse that copy until either is written.
+    Like autograd, it misses a write through another alias if either came from `.data`. Tensors
+    made in inference mode record no writes, so each call packs them. To avoid all of that, pass
+    an `Mxfp4Weight`, and None as its scales.
     """
-    _check_options(swizzle_a, swizzle_b, contraction_dim)
+    _check_options(swizzle_a, swizzle_b, contraction_dim, getattr(mat_a, "ndim", 2), 3)
 
     if (recipe := _name("scale_recipe_b", scale_recipe_b)) != _MXFP4:
         checks.fail("scale_recipe_b", f"be {_MXFP4}, the only grouped recipe", recipe)
@@ -121,11 +127,15 @@ def _name(name: str, value: Any) -> Any:
     return getattr(value, "name", value)
 
 
-def _check_options(swizzle_a: Any, swizzle_b: Any, contraction_dim: Sequence[int]) -> None:
+def _check_options(
+    swizzle_a: Any, swizzle_b: Any, contraction_dim: Sequence[int], ndim_a: int, ndim_b: int
+) -> None:
     for name, swizzle in (("swizzle_a", swizzle_a), ("swizzle_b", swizzle_b)):
         checks.choice(name, _name(name, swizzle), (None, "NO_SWIZZLE"))
 
-    checks.choice("contraction_dim", tuple(contraction_dim), ((), (-1, -2)))
+    # Torch checks the sizes of other axes too, and then multiplies along these all the same.
+    usual = [(a, b) for a in (-1, ndim_a - 1) for b in (-2, ndim_b - 2)]
+    checks.choice("contraction_dim", tuple(contraction_dim), ((), *usual))
 
 
 def _fp8_recipe(name: str, value: Any) -> str:
@@ -177,33 +187,9 @@ def _w4a16(
         return mat_b
 
     k, scales, device = mat_a.shape[-1], _single("scale_b", scale_b), mat_a.device
-    checks.tensor(
-        "mat_b", mat_b, (torch.uint8, torch.float4_e2m1fn_x2), (*leading, k // 2, "N"), device
-    )
+    checks.tensor("mat_b", mat_b, _FP4, (*leading, k // 2, "N"), device)
     checks.tensor(
         "scale_b", scales, checks.E8M0, (*mat_b.shape[:-2], k // 32, mat_b.shape[-1]), device
     )
 
-    return _packed(mat_b, scales)
-
-
-@torch.compiler.disable
-def _packed(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight:
-    def pack() -> Mxfp4Weight:
-        views = (t.view(torch.uint8).mT[(None,) * (3 - t.ndim)] for t in (blocks, scales))
-
-        return ntops_quant.pack_mxfp4_weight(*views)
-
-    if blocks.is_inference() or scales.is_inference():
-        return pack()
-
-    def place(tensor: torch.Tensor) -> tuple[Any, ...]:
-        return tensor.data_ptr(), tensor.shape, tensor.stride()
-
-    views = _PACKED.setdefault(blocks.untyped_storage(), {})
-    source = blocks._version, scales._version, place(scales), weakref.ref(scales.untyped_storage())
-
-    if views.get(place(blocks), (None,))[0] != source:
-        views[place(blocks)] = source, pack()
-
-    return views[place(blocks)][1]
+    return packed(mat_b, scales)

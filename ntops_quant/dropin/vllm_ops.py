@@ -65,7 +65,11 @@ def concat_and_cache_mla_rope_fused(
     kv_cache_dtype: str,
     kv_cache_scale: torch.Tensor,
 ) -> None:
-    """`mla_rope_cache`."""
+    """`mla_rope_cache`. It refuses an FP8 cache on a GPU where vLLM reads that as fnuz."""
+    if str(kv_cache_dtype).startswith("fp8") and _has_fnuz(kv_cache):
+        expected = "be 'auto' on gfx94x, where vLLM's FP8 caches hold fnuz codes"
+        checks.fail("kv_cache_dtype", expected, repr(kv_cache_dtype))
+
     ntops_quant.mla_rope_cache(
         positions,
         q_pe,
@@ -153,6 +157,12 @@ def per_token_group_quant_fp8(
     )
 
     return q if out_q is None else out_q.copy_(q), scale
+
+
+def _has_fnuz(tensor: torch.Tensor) -> bool:
+    on_rocm = torch.version.hip is not None and getattr(tensor, "is_cuda", False)
+
+    return on_rocm and "gfx94" in torch.cuda.get_device_properties(tensor.device).gcnArchName
 
 
 def _padded(matrix: torch.Tensor, rows: int) -> torch.Tensor:

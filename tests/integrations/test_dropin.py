@@ -1,5 +1,7 @@
 import gc
 import inspect
+import runpy
+import types
 import weakref
 
 import pytest
@@ -9,7 +11,7 @@ from torch.nn.functional import ScalingType, SwizzleType
 
 import ntops_quant
 from ntops_quant import dropin, reference
-from ntops_quant.dropin import torch_ops
+from ntops_quant.dropin import packing, torch_ops
 from tests.calls import make
 from tests.support import (
     BF16,
@@ -91,6 +93,55 @@ def test_scaled_mm_takes_what_torchs_takes(recipes):
     assert_close(dropin.scaled_mm(*arguments), F.scaled_mm(*arguments), BF16, atol=2**-7)
 
 
+@pytest.mark.parametrize(("asked", "dtype"), [(None, E4M3), (E4M3, E4M3), (E5M2, E5M2)])
+def test_scaled_mm_gives_fp8_results_as_torch_does(asked, dtype):
+    # Sums of small integers are exact, so that each result is rounded once.
+    a, b = (torch.randint(-2, 3, (n, 32), device=DEVICE).to(E4M3) for n in (16, 32))
+    scale, recipe = torch.tensor(0.5, device=DEVICE), ScalingType.TensorWise
+    arguments = a, b.T, scale, recipe, scale, recipe
+    got = dropin.scaled_mm(*arguments, output_dtype=asked)
+    theirs = F.scaled_mm(
+        *(x.cpu() if isinstance(x, torch.Tensor) else x for x in arguments), output_dtype=asked
+    )
+
+    assert got.dtype == theirs.dtype == dtype
+    assert torch.equal(
+        got.cpu().float(), (a.cpu().float() @ b.cpu().float().T / 4).to(dtype).float()
+    )
+    assert torch.equal(got.cpu().float(), theirs.float())
+
+    large = dropin.scaled_mm(a, b.T, scale * 2**20, recipe, scale, recipe, output_dtype=asked)
+
+    assert torch.equal(large.float(), got.float().sign() * torch.finfo(dtype).max)
+
+
+def test_contraction_dim_may_count_from_either_end():
+    arguments, _ = fp8_call(*PAIRS[0], 32, 32, 32)
+    want = dropin.scaled_mm(*arguments)
+
+    for dims in ([1, 0], (-1, -2), (-1, 0), (1, -2)):
+        assert_same_bits(dropin.scaled_mm(*arguments, contraction_dim=dims), want)
+
+    with pytest.raises(ValueError, match=r"`contraction_dim`.*got \(1, 1\)"):
+        dropin.scaled_mm(*arguments, contraction_dim=(1, 1))
+
+    mat_b, scale_b, stored = contest_layout(1)
+    x = randn(1, 2, 64)
+    got = dropin.scaled_grouped_mm(x, mat_b, None, None, scale_b, MX, contraction_dim=(2, 1))
+
+    assert_close(got, reference.mxfp4_grouped_gemm(x.float(), stored), BF16)
+
+
+def test_a_torch_without_the_fp4_dtype_takes_bytes(monkeypatch):
+    monkeypatch.delattr(torch, "float4_e2m1fn_x2")
+    grouped_mm = runpy.run_path(torch_ops.__file__)["scaled_grouped_mm"]
+    mat_b, scale_b, stored = contest_layout(1)
+    x = randn(1, 2, 64)
+    got = grouped_mm(x, mat_b, None, None, scale_b, "BlockWise1x32")
+
+    assert_close(got, reference.mxfp4_grouped_gemm(x.float(), stored), BF16)
+
+
 def test_the_mxfp4_recipe():
     mat_b, scale_b, stored = contest_layout()
     x, bias, offs = randn(7, 64), randn(3, 24), torch.tensor([2, 2, 7], device=DEVICE).int()
@@ -107,19 +158,19 @@ def test_the_mxfp4_recipe():
 
 def test_weights_are_packed_once_until_they_change_or_die():
     mat_b, scale_b, _ = contest_layout()
-    first = torch_ops._packed(mat_b, scale_b)
+    first = packing.packed(mat_b, scale_b)
 
-    assert torch_ops._packed(mat_b[:], scale_b[:]) is first
-    assert torch_ops._packed(mat_b, scale_b.clone()) is not first
+    assert packing.packed(mat_b[:], scale_b[:]) is first
+    assert packing.packed(mat_b, scale_b.clone()) is not first
 
     for tensor in (mat_b, scale_b):
-        torch_ops._packed(mat_b, scale_b)
+        packing.packed(mat_b, scale_b)
         tensor += 1
-        blocks, scales = ntops_quant.unpack_mxfp4_weight(torch_ops._packed(mat_b, scale_b))
+        blocks, scales = ntops_quant.unpack_mxfp4_weight(packing.packed(mat_b, scale_b))
 
         assert torch.equal(blocks.mT, mat_b) and torch.equal(scales.mT, scale_b)
 
-    kept = weakref.ref(torch_ops._packed(mat_b, scale_b))
+    kept = weakref.ref(packing.packed(mat_b, scale_b))
     del mat_b
     gc.collect()
 
@@ -128,7 +179,50 @@ def test_weights_are_packed_once_until_they_change_or_die():
     with torch.inference_mode():
         mat_b, scale_b, _ = contest_layout()
 
-        assert torch_ops._packed(mat_b, scale_b) is not torch_ops._packed(mat_b, scale_b)
+        assert packing.packed(mat_b, scale_b) is not packing.packed(mat_b, scale_b)
+
+
+@pytest.mark.parametrize("read", ["itself", "data", "detached"])
+@pytest.mark.parametrize("write", ["load", "assign"])
+@pytest.mark.parametrize("name", ["b", "s"])
+def test_a_packed_copy_follows_a_modules_weights(read, write, name):
+    def served():
+        alias = {"itself": lambda t: t, "data": lambda t: t.data, "detached": torch.detach}[read]
+
+        return ntops_quant.unpack_mxfp4_weight(
+            packing.packed(*(alias(t).mT for t in held.values()))
+        )
+
+    blocks, scales = checkpoint(1, 16, 64)
+    held = torch.nn.ParameterDict()
+    held["b"], held["s"] = (torch.nn.Parameter(t, False) for t in (blocks.flatten(2), scales))
+    served()
+
+    if write == "load":
+        held.load_state_dict({name: held[name] + 1}, strict=False)
+    else:
+        held[name].data = held[name] + 1
+
+    assert all(map(torch.equal, served(), held.values()))
+
+
+@pytest.mark.gpu
+def test_a_capture_takes_weights_only_once_they_are_packed():
+    def call():
+        return dropin.scaled_grouped_mm(x, mat_b[:], None, None, scale_b[:], MX)
+
+    mat_b, scale_b, _ = contest_layout()
+    x, graph = randn(3, 2, 64), torch.cuda.CUDAGraph()
+    want = call()
+
+    with torch.cuda.graph(graph):
+        got = call()
+
+        with pytest.raises(RuntimeError, match="cannot be packed while a CUDA graph is captured"):
+            packing.packed(mat_b.data, scale_b)
+
+    graph.replay()
+    assert_same_bits(got, want)
 
 
 @pytest.mark.parametrize(
@@ -196,6 +290,16 @@ def test_rope_and_cache():
 
     for name in ("q_pe", "k_pe", "kv_cache"):
         assert_same_bits(arguments[name], copy[name])
+
+
+def test_an_fp8_cache_is_refused_where_vllm_reads_fnuz(monkeypatch):
+    mi300 = types.SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-")
+    cache = types.SimpleNamespace(is_cuda=True, device=0)
+
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"fnuz codes; got 'fp8'"):
+        patch.setattr(torch.version, "hip", "7.0")
+        patch.setattr(torch.cuda, "get_device_properties", lambda _: mi300)
+        dropin.concat_and_cache_mla_rope_fused(*[None] * 7, cache, "fp8", None)
 
 
 def test_scaled_fp8_quant():
