@@ -41,7 +41,7 @@ def test_switched_off_the_entry_point_imports_nothing():
 @pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM")
 def test_inside_vllm_on_two_ranks(tmp_path):
     environment = os.environ | {
-        "NTOPS_QUANT_VLLM": "all",
+        "NTOPS_QUANT_VLLM": ",".join(plugin.OPERATORS),
         "CUDA_VISIBLE_DEVICES": "",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_HOST_IP": "127.0.0.1",
@@ -50,7 +50,8 @@ def test_inside_vllm_on_two_ranks(tmp_path):
         "RENDEZVOUS": f"file://{tmp_path}/rendezvous",
     }
     command = [sys.executable, "-m", "pytest", "-qx", "--tb=short", "--show-capture=no"]
-    command += ["tests/integrations/vllm_ranks/cases.py"]
+    command += ["-p", "tests.integrations.vllm_ranks.fixtures"]
+    command += [f"tests/integrations/vllm_ranks/{n}.py" for n in ("choices", "experts", "cases")]
     logs = [tmp_path / f"{rank}.log" for rank in range(2)]
     ranks = []
 

@@ -1,4 +1,4 @@
-"""The vLLM plugin. `NTOPS_QUANT_VLLM` lists the operators that it serves, or is "all"."""
+"""The vLLM plugin. `NTOPS_QUANT_VLLM` names the operators to serve; "all" holds on Hopper alone."""
 
 import functools
 import importlib
@@ -8,6 +8,7 @@ import pkgutil
 SWITCH = "NTOPS_QUANT_VLLM"
 VERSIONS = ("0.26.0", "0.35.0")
 
+_PORTABLE = "NTOPS_QUANT_PORTABLE"
 _LAYERS = "vllm.model_executor.layers"
 _KERNELS = "vllm.model_executor.kernels.linear"
 
@@ -24,26 +25,31 @@ OPERATORS = {
     "fp8_linear": (
         "linear",
         f"{_KERNELS}:_POSSIBLE_FP8_BLOCK_KERNELS",
+        f"{_KERNELS}:init_fp8_linear_kernel",
         f"{_KERNELS}:Fp8BlockScaledMMLinearKernel.apply_weights",
     ),
     "fp8_quant_per_group": ("cast", f"{_LAYERS}.fused_moe.utils:per_token_group_quant_fp8"),
     "rms_norm_gated": (
         "norm",
-        f"{_LAYERS}.layernorm:RMSNormGated.register_oot",
-        f"{_LAYERS}.mamba.mamba_mixer2:Mixer2RMSNormGated.register_oot",
+        f"{_LAYERS}.layernorm:RMSNormGated.forward",
+        f"{_LAYERS}.mamba.mamba_mixer2:Mixer2RMSNormGated.forward",
     ),
     "mla_rope_cache": (
         "mla",
-        f"{_LAYERS}.mla:MultiHeadLatentAttentionWrapper.register_oot",
+        f"{_LAYERS}.mla:MultiHeadLatentAttentionWrapper.forward",
         f"{_LAYERS}.attention.mla_attention:unified_mla_attention_with_output",
         "vllm.v1.attention.backend:MLAAttentionImpl.do_kv_cache_update",
     ),
 }
 
 
+def words(text: str) -> set[str]:
+    return set(text.lower().replace(",", " ").split())
+
+
 def chosen(text: str) -> tuple[str, ...]:
     """Return the operators that a value of the switch names, in a fixed order."""
-    names = set(text.lower().replace(",", " ").split())
+    names = words(text)
 
     if unknown := names - {*OPERATORS, "all", "none", "0"}:
         raise ValueError(
@@ -60,7 +66,7 @@ def chosen(text: str) -> tuple[str, ...]:
 @functools.cache
 def install() -> None:
     """Hook the chosen operators into vLLM: all of them, or none if a hook is missing."""
-    if not (names := chosen(os.environ.get(SWITCH, ""))):
+    if not (names := chosen(text := os.environ.get(SWITCH, ""))):
         return
 
     import vllm
@@ -81,7 +87,8 @@ def install() -> None:
     from ntops_quant.integrations.vllm.layers import logger
 
     # vLLM keys its compiled graphs by these, and would otherwise load those of the stock model.
-    factors[SWITCH] = lambda: ",".join(names)
+    factors[SWITCH] = lambda: ",".join(sorted(words(text)))
+    factors[_PORTABLE] = lambda: os.environ.get(_PORTABLE, "")
 
     for module in modules:
         module.install()

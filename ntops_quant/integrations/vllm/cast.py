@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 from ntops_quant import dropin
 from ntops_quant.integrations.vllm import layers
 
+_KIND = "FP8 experts' casts"
 _STOCK = utils.per_token_group_quant_fp8
 
 
@@ -21,6 +22,10 @@ def install() -> None:
 def _cast() -> Callable[..., Any]:
     """Choose at the first call, so that a model without such experts logs nothing."""
     obstacles = {"the codes are fnuz": current_platform.is_fp8_fnuz()}
-    served = layers.serves("FP8 experts' casts", "fp8_quant_per_group", obstacles)
 
-    return dropin.per_token_group_quant_fp8 if served else _STOCK
+    if not layers.serves(_KIND, "fp8_quant_per_group", obstacles):
+        return _STOCK
+
+    layers.runs(_KIND, "fp8_quant_per_group")
+
+    return dropin.per_token_group_quant_fp8

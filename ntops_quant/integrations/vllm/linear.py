@@ -13,8 +13,12 @@ from vllm.utils.torch_utils import direct_register_custom_op
 import ntops_quant
 from ntops_quant.integrations.vllm import layers
 
-# Beyond so many rows, DeepGEMM multiplies faster than `fp8_block_gemm` on Hopper.
-FEW_ROWS = 32
+_KIND = "block-FP8 linear layers"
+
+
+def deep_gemm_is_faster(rows: int, n: int, k: int) -> bool:
+    """Say whether DeepGEMM multiplies `[rows, k]` by `[n, k]` faster than we do, on Hopper."""
+    return rows > 32
 
 
 def install() -> None:
@@ -29,6 +33,7 @@ class NtopsQuantFp8Kernel(kernels.Fp8BlockScaledMMLinearKernel):
         self._block = tuple(config.weight_quant_key.scale.group_shape)
         self._invariant = bool(envs.VLLM_BATCH_INVARIANT)
         self._max_tokens = get_current_vllm_config().scheduler_config.max_num_batched_tokens
+        self._stock: Any = None
 
         # Under this name, vLLM finds the kernel and warms it up.
         self.fallback = None if self._invariant else _deep_gemm(config)
@@ -51,28 +56,33 @@ class NtopsQuantFp8Kernel(kernels.Fp8BlockScaledMMLinearKernel):
             ),
         }
 
-        if layers.serves("block-FP8 linear layers", "fp8_linear", obstacles):
+        if layers.serves(_KIND, "fp8_linear", obstacles):
             return True, None
 
         return False, "cannot serve this layer"
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        # The model reads these weights itself, in the layout that vLLM's own kernel gives them.
+        if getattr(layer, "is_bmm", False):
+            layers.leaves("batched FP8 linear layers", "the model multiplies them itself")
+            self._stock = self._stock or _stock_kernel(self.config)
+            self._stock.process_weights_after_loading(layer)
+
+            return
+
         if self.fallback is None:
             super().process_weights_after_loading(layer)
         else:
             # This may requantize to power-of-two scales, as it does without the plugin.
             self.fallback.process_weights_after_loading(layer)
 
-        # Such a layer's model multiplies by its weights itself.
-        if getattr(layer, "is_bmm", False):
-            return
-
+        layers.runs(_KIND, "fp8_linear")
         weight, scale = self._weights(layer)
         x = weight.new_empty((self._max_tokens, weight.shape[1]), dtype=self.config.input_dtype)
         bias = None if getattr(layer, "skip_bias_add", False) else getattr(layer, "bias", None)
 
         def call(tokens: int) -> object:
-            if self.fallback is not None and tokens > FEW_ROWS:
+            if self.fallback is not None and deep_gemm_is_faster(tokens, *weight.shape):
                 return _cast(x[:tokens], self.fallback.use_deep_gemm_e8m0)
 
             return self.apply_weights(layer, x[:tokens], bias)
@@ -84,6 +94,9 @@ class NtopsQuantFp8Kernel(kernels.Fp8BlockScaledMMLinearKernel):
     def apply_weights(
         self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None, **_: Any
     ) -> torch.Tensor:
+        if self._stock is not None:
+            return self._stock.apply_weights(layer, x, bias)
+
         weight, scale = self._weights(layer)
 
         if self.fallback is None:
@@ -111,6 +124,23 @@ class NtopsQuantFp8Kernel(kernels.Fp8BlockScaledMMLinearKernel):
         return layer.weight, layer.weight_scale if scale is None else scale
 
 
+def _stock_kernel(config: Any) -> Any:
+    """Return the kernel that vLLM chooses without the plugin."""
+    choices = kernels._POSSIBLE_FP8_BLOCK_KERNELS[current_platform._enum]
+    choices.remove(NtopsQuantFp8Kernel)
+
+    try:
+        return kernels.init_fp8_linear_kernel(
+            activation_quant_key=config.activation_quant_key,
+            weight_quant_key=config.weight_quant_key,
+            input_dtype=config.input_dtype,
+            out_dtype=config.out_dtype,
+            weight_shape=config.weight_shape,
+        )
+    finally:
+        install()
+
+
 def _deep_gemm(config: Any) -> Any:
     """Return vLLM's DeepGEMM kernel where it keeps the weights in a layout that we read too."""
     kernel = kernels.DeepGemmFp8BlockScaledMMKernel
@@ -121,10 +151,6 @@ def _deep_gemm(config: Any) -> Any:
         and kernels.is_supported_and_can_implement_kernel(kernel, config, None)[0]
     ):
         return None
-
-    layers.logger.info_once(
-        "Beyond %d rows, ntops_quant casts a linear layer's input and DeepGEMM multiplies", FEW_ROWS
-    )
 
     return kernel(config)
 
@@ -142,9 +168,10 @@ def _linear(
 ) -> torch.Tensor:
     n, k = weight.shape
 
-    if x.numel() <= FEW_ROWS * k:
+    if not deep_gemm_is_faster(x.numel() // k, n, k):
         return ntops_quant.fp8_linear(x, weight, scale, bias=bias, pow2_scale=pow2_scale)
 
+    layers.runs(f"{_KIND} of many rows", "fp8_quant_per_group, and DeepGEMM multiplies")
     y = _result(x, weight)
     a = _cast(x.reshape(-1, k), pow2_scale)
     fp8_gemm_nt(a, (weight, scale), y.view(-1, n), is_deep_gemm_e8m0_used=pow2_scale)

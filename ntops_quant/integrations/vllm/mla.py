@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.layers.rotary_embedding import (
     DeepseekScalingRotaryEmbedding,
     RotaryEmbedding,
     YaRNScalingRotaryEmbedding,
 )
+from vllm.platforms import current_platform
 from vllm.utils.torch_utils import (
     LayerNameType,
     _encode_layer_name,
@@ -22,6 +24,7 @@ from vllm.v1.attention.backend import MLAAttentionImpl
 import ntops_quant
 from ntops_quant.integrations.vllm import layers
 
+_KIND = "MLA's RoPE and cache write"
 _OP = "ntops_quant_mla_rope_cache"
 _PLAIN_ROPES = (RotaryEmbedding, DeepseekScalingRotaryEmbedding, YaRNScalingRotaryEmbedding)
 _CACHES = {"bfloat16": "auto", "float16": "auto"} | {
@@ -30,7 +33,7 @@ _CACHES = {"bfloat16": "auto", "float16": "auto"} | {
 
 
 def install() -> None:
-    MultiHeadLatentAttentionWrapper.register_oot(Attention)
+    layers.substitute(MultiHeadLatentAttentionWrapper, Attention)
 
 
 class Attention(MultiHeadLatentAttentionWrapper):
@@ -43,6 +46,12 @@ class Attention(MultiHeadLatentAttentionWrapper):
                 type(rope) not in _PLAIN_ROPES or rope.rotary_dim != self.qk_rope_head_dim
             ),
             f"its cache is {inner.kv_cache_dtype}": inner.kv_cache_dtype not in _CACHES,
+            "its FP8 cache is fnuz": (
+                inner.kv_cache_dtype.startswith("fp8") and current_platform.is_fp8_fnuz()
+            ),
+            f"{type(inner).__name__} has its own `forward`": (
+                type(inner).forward is not MLAAttention.forward
+            ),
             f"{type(inner.impl).__name__} writes the cache in its own way": (
                 type(inner.impl).do_kv_cache_update is not MLAAttentionImpl.do_kv_cache_update
             ),
@@ -53,12 +62,16 @@ class Attention(MultiHeadLatentAttentionWrapper):
                 parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size > 1
             ),
         }
-        self._served = layers.serves("MLA's RoPE and cache write", "mla_rope_cache", obstacles)
+        self._served = layers.serves(_KIND, "mla_rope_cache", obstacles)
 
         # Like the write that it replaces, it reads the step's slots between two compiled pieces.
         cuts = config.compilation_config.splitting_ops or []
 
-        if "vllm::unified_mla_kv_cache_update" in cuts and f"vllm::{_OP}" not in cuts:
+        if (
+            self._served
+            and "vllm::unified_mla_kv_cache_update" in cuts
+            and f"vllm::{_OP}" not in cuts
+        ):
             cuts.append(f"vllm::{_OP}")
 
     def forward(self, positions: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
@@ -112,6 +125,7 @@ def _rope_cache(
 
     # While vLLM measures its memory there is no cache, and the attention gives zeros.
     if slots is not None and cache.numel():
+        layers.runs(_KIND, "mla_rope_cache")
         ntops_quant.mla_rope_cache(
             positions,
             q[..., -k_pe.shape[-1] :],

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.layernorm import RMSNormGated
 from vllm.model_executor.layers.mamba.mamba_mixer2 import Mixer2RMSNormGated
+from vllm.utils.torch_utils import direct_register_custom_op
 
 import ntops_quant
-from ntops_quant import nn
 from ntops_quant.integrations.vllm import layers
 
 
 def install() -> None:
     for stock, ours in ((RMSNormGated, Norm), (Mixer2RMSNormGated, MambaNorm)):
-        stock.register_oot(ours)
+        layers.substitute(stock, ours)
 
 
 class Norm(RMSNormGated):
@@ -27,8 +27,11 @@ class Norm(RMSNormGated):
         if not self._served:
             return super().forward(x, z)
 
-        # Our own module has the same attributes.
-        return nn.RMSNormGated.forward(self, x, z)
+        options = self.eps, self.group_size, self.norm_before_gate, self.activation
+
+        return torch.ops.vllm.ntops_quant_rms_norm_gated(
+            x, self.weight, z, self.bias, *options, "RMSNormGated"
+        )
 
 
 class MambaNorm(Mixer2RMSNormGated):
@@ -44,11 +47,39 @@ class MambaNorm(Mixer2RMSNormGated):
         if not self._served:
             return super().forward(x, gate)
 
-        return ntops_quant.rms_norm_gated(
-            x,
-            self.weight,
-            gate,
-            eps=self.variance_epsilon,
-            group_size=self.group_size,
-            norm_before_gate=False,
+        options = self.variance_epsilon, self.group_size, False, "swish"
+
+        return torch.ops.vllm.ntops_quant_rms_norm_gated(
+            x, self.weight, gate, None, *options, "Mixer2RMSNormGated"
         )
+
+
+def _norm(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    z: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+    group_size: int | None,
+    norm_before_gate: bool,
+    activation: str,
+    kind: str,
+) -> torch.Tensor:
+    # A traced `forward` cannot log, and one whose graph comes from vLLM's cache never runs.
+    layers.runs(kind, "rms_norm_gated")
+
+    return ntops_quant.rms_norm_gated(
+        x,
+        weight,
+        z,
+        bias=bias,
+        eps=eps,
+        group_size=group_size,
+        norm_before_gate=norm_before_gate,
+        activation=activation,
+    )
+
+
+direct_register_custom_op(
+    "ntops_quant_rms_norm_gated", _norm, fake_impl=lambda x, *_: x.new_empty(x.shape)
+)

@@ -1,0 +1,67 @@
+"""What the cases share. Each rank loads it as a pytest plugin."""
+
+from tests.integrations.vllm_ranks import host  # isort: skip  # noqa: F401
+
+import importlib.metadata
+import logging
+
+import pytest
+import torch
+import vllm.logger
+import vllm.plugins
+from vllm.model_executor.layers.attention import mla_attention
+from vllm.model_executor.model_loader import utils as loading
+
+import ntops_quant_vllm
+from benchmarks.engine.models import MODELS
+from ntops_quant.integrations.vllm import layers
+
+ATTENTION = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 4}
+GPT_OSS = MODELS["gpt-oss-20b"]._replace(
+    changes=ATTENTION | {"hidden_size": 64, "intermediate_size": 96, "num_local_experts": 6}
+)
+DEEPSEEK = MODELS["DeepSeek-V3"]
+DEEPSEEK = DEEPSEEK._replace(
+    changes=DEEPSEEK.changes
+    | ATTENTION
+    | {"hidden_size": 128, "intermediate_size": 256, "q_lora_rank": 128}
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def installed():
+    # With the package installed, vLLM finds the plugin by itself.
+    vllm.plugins.load_general_plugins()
+
+    if not importlib.metadata.entry_points(group="vllm.general_plugins", name="ntops_quant"):
+        ntops_quant_vllm.register()
+
+
+@pytest.fixture(autouse=True)
+def no_flash_attention(monkeypatch):
+    monkeypatch.setattr(mla_attention, "get_mla_prefill_backend", lambda _: lambda **_: None)
+
+
+@pytest.fixture
+def log(monkeypatch):
+    """The plugin's lines as a fresh process would write them, on either rank."""
+    monkeypatch.setattr(vllm.logger, "_should_log_with_scope", lambda _: True)
+
+    for once in (layers.runs, vllm.logger._print_info_once, vllm.logger._print_warning_once):
+        once.cache_clear()
+
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    layers.logger.addHandler(handler)
+
+    yield lines
+
+    layers.logger.removeHandler(handler)
+
+
+def finish(model, config):
+    loading.process_weights_after_loading(model, config.model_config, torch.device("cpu"))
+
+
+def distance(got, want):
+    return (got.float() - want.float()).norm() / want.float().norm()
