@@ -17,7 +17,10 @@ _KIND = "block-FP8 linear layers"
 
 
 def deep_gemm_is_faster(rows: int, n: int, k: int) -> bool:
-    """Say whether DeepGEMM multiplies `[rows, k]` by `[n, k]` faster than we do, on Hopper."""
+    """Say whether DeepGEMM multiplies `[rows, k]` by `[n, k]` faster than we do, on Hopper.
+
+    Beyond 1024 rows, change the answer only at multiples of 64: `warm_up` tries few other counts.
+    """
     return rows > 32
 
 

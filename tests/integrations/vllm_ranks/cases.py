@@ -1,6 +1,7 @@
 """The served layers give what vLLM's own, or the reference, give."""
 
 import pkgutil
+import types
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from vllm.model_executor.layers.mamba.mamba_mixer2 import Mixer2RMSNormGated
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.model_loader import utils as loading
 
+import ntops_quant
 from benchmarks.engine.models import fill
 from ntops_quant import dropin, reference
 from tests.integrations.vllm_ranks import host
@@ -61,6 +63,34 @@ def test_deep_gemm_multiplies_only_many_rows(rows, monkeypatch, log):
     assert calls == ([((1, 36), True)] if rows > 32 else [])
     assert [line.endswith("DeepGEMM multiplies") for line in log] == [True] * len(calls)
     assert distance(got, reference.fp8_linear(x, *weight, bias=bias, pow2_scale=True)) < 2**-7
+
+
+def test_a_layer_is_warmed_up_for_the_side_that_multiplies(tmp_path, monkeypatch):
+    from ntops_quant.integrations.vllm import layers, linear
+
+    def spy(name):
+        monkeypatch.setattr(
+            ntops_quant, name, lambda x, *_, **__: rows[name].add(len(x)) or x.clone()
+        )
+
+    rows, prepared = {"fp8_linear": set(), "fp8_quant_per_group": set()}, []
+    kernel = types.SimpleNamespace(
+        use_deep_gemm_e8m0=True, process_weights_after_loading=prepared.append
+    )
+    monkeypatch.setattr(layers, "_WARM", set())
+    monkeypatch.setattr(linear, "_deep_gemm", lambda _: kernel)
+    monkeypatch.setattr(linear, "deep_gemm_is_faster", lambda rows, n, k: 4 < rows <= 12)
+
+    for name in rows:
+        spy(name)
+
+    with host.configured(DEEPSEEK, tmp_path) as config:
+        layer = loading.initialize_model(config).model.layers[0].mlp.down_proj
+        layer.quant_method.process_weights_after_loading(layer)
+
+    assert prepared == [layer]
+    assert rows["fp8_quant_per_group"] == set(range(5, 13))
+    assert rows["fp8_linear"] == set(range(1, 17)) - set(range(5, 13))
 
 
 def test_fp8_experts_get_our_cast(log):

@@ -1,5 +1,6 @@
 """Which layers the plugin takes, and what its log says of them."""
 
+import dataclasses
 import types
 
 import pytest
@@ -11,12 +12,13 @@ from vllm.model_executor.layers import quantization
 from vllm.model_executor.layers.layernorm import RMSNormGated
 from vllm.model_executor.layers.mamba.mamba_mixer2 import Mixer2RMSNormGated
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
+from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.model_executor.model_loader import utils as loading
 
 from benchmarks.engine.models import fill
 from ntops_quant import runtime
 from ntops_quant.integrations import vllm as plugin
-from ntops_quant.integrations.vllm import experts, layers, linear
+from ntops_quant.integrations.vllm import cast, experts, layers, linear
 from tests.integrations.vllm_ranks import host
 from tests.integrations.vllm_ranks.fixtures import DEEPSEEK, GPT_OSS
 from tests.support import randn
@@ -82,6 +84,24 @@ def test_an_fnuz_cache_is_left(fnuz, tmp_path, monkeypatch, log):
         assert attention(config)._served is not fnuz
 
     assert [line.endswith("its FP8 cache is fnuz") for line in log] == [True] * fnuz
+
+
+def test_fnuz_codes_are_left(stock_kernel, tmp_path, monkeypatch, log):
+    with host.configured(DEEPSEEK, tmp_path) as config:
+        asked = attention(config).o_proj.quant_method.fp8_linear.config
+
+    key = dataclasses.replace(asked.weight_quant_key, dtype=torch.float8_e4m3fnuz)
+    monkeypatch.setattr(host.Host, "is_fp8_fnuz", lambda _: True)
+
+    assert linear.NtopsQuantFp8Kernel.can_implement(asked)[0]
+    assert not linear.NtopsQuantFp8Kernel.can_implement(
+        dataclasses.replace(asked, weight_quant_key=key)
+    )[0]
+    assert cast._cast.__wrapped__() is fp8_utils.per_token_group_quant_fp8
+    assert [line.partition(": ")[2] for line in log] == [
+        "the codes are torch.float8_e4m3fnuz",
+        "the codes are fnuz",
+    ]
 
 
 def test_a_batched_linear_gets_vllms_own_kernel(stock_kernel, tmp_path, log):

@@ -147,6 +147,33 @@ def test_the_layer_reads_the_tensors_that_an_offloader_swaps_in(tmp_path, monkey
     assert {"w13_weight", "w13_weight_scale", "w2_weight", "w2_weight_scale"} < {*addresses(model)}
 
 
+def test_packed_weights_go_back_to_the_host_if_they_came_from_there(tmp_path, monkeypatch):
+    def view(tensor):
+        offloaded.append(tensor.dtype)
+
+        return tensor
+
+    monkeypatch.setattr(loading, "get_accelerator_view_from_cpu_tensor", view)
+    offloaded = []
+
+    # vLLM skips this step on a CPU. To Torch, this is a CPU all the same.
+    class Accelerator(str):
+        type = "cuda"
+
+    with host.configured(GPT_OSS, tmp_path) as config:
+        model, weights = loading.initialize_model(config), Weights()
+        weights.load(model)
+        layer = routed(model)
+        layer.w2_weight._vllm_is_uva_offloaded = True
+
+        with loading.device_loading_context(layer, Accelerator("cpu")):
+            layer.quant_method.process_weights_after_loading(layer)
+
+        weights.assert_served(model, config)
+
+    assert offloaded == [torch.int32]
+
+
 def test_a_sharded_state_loads_again(tmp_path):
     with loaded(tmp_path) as (model, _, weights):
         ShardedStateLoader.save_model(model, str(tmp_path))
