@@ -154,6 +154,7 @@ def test_packed_weights_go_back_to_the_host_if_they_came_from_there(tmp_path, mo
         return tensor
 
     monkeypatch.setattr(loading, "get_accelerator_view_from_cpu_tensor", view)
+    monkeypatch.setenv("VLLM_WEIGHT_OFFLOADING_DISABLE_PIN_MEMORY", "1")
     offloaded = []
 
     # vLLM skips this step on a CPU. To Torch, this is a CPU all the same.
