@@ -84,25 +84,36 @@ def decode_fp8(code: tl.tensor, fmt: tl.constexpr, native: tl.constexpr) -> tl.t
     bits = code.to(tl.uint16) << 8
 
     if fmt == "e5m2":
-        value = bits.to(tl.float16, bitcast=True)
+        value = bits.to(tl.uint16).to(tl.float16, bitcast=True)  # Triton 3.1 shifts in 32 bits.
     elif native:
         value = code.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
         bits = tl.where(bits & 0x7F00 == 0x7F00, 0x7E00, bits & 0x8000 | (bits & 0x7F00) >> 1)
-        value = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+
+        # Before Triton 3.2, a plain number would make the product fp32.
+        value = bits.to(tl.uint16).to(tl.float16, bitcast=True) * tl.full((), 256, tl.float16)
 
     return value
 
 
 @triton.jit
-def fp8_operand(codes: tl.tensor, fmt: tl.constexpr) -> tl.tensor:
-    """Ready a tile for `dot`: FP8 stays as it is, and its bytes become fp16."""
-    if codes.dtype == tl.uint8:
-        # Triton 3.1 would decode in the tensor core's layout, and crash. A reshape stops it.
-        flat = tl.reshape(decode_fp8(codes, fmt, False), (codes.shape[0] * codes.shape[1],))
-        codes = tl.reshape(flat, codes.shape)
+def widen_operand(codes: tl.tensor, fmt: tl.constexpr) -> tl.tensor:
+    """Ready a tile of bytes for a `dot` in fp16."""
+    # Triton 3.1 would decode in the tensor core's layout, and crash. A reshape stops it.
+    flat = tl.reshape(decode_fp8(codes, fmt, False), (codes.shape[0] * codes.shape[1],))
 
-    return codes
+    return tl.reshape(flat, codes.shape)
+
+
+@triton.jit
+def cast_operand(
+    values: tl.tensor, pow2: tl.constexpr, native: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Cast each row of a tile to e4m3. Return the tile, ready for a `dot`, and the rows' scales."""
+    scales = fp8_scale(scaling.amax(values), 1e-10, "e4m3", pow2)
+    codes = quantize_fp8(values, scales[:, None], True, "e4m3", native)
+
+    return codes.to(tl.float8e4nv, bitcast=True) if native else widen_operand(codes, "e4m3"), scales
 
 
 @triton.jit

@@ -6,6 +6,7 @@ from ntops_quant import runtime
 from ntops_quant.torch import checks, fp8_launch
 
 
+@runtime.public
 def fp8_block_gemm(
     a: torch.Tensor,
     b: torch.Tensor,
@@ -46,7 +47,7 @@ def fp8_block_gemm(
 
     y = checks.result(out, a, (*a.shape[:-1], n), out_dtype)
 
-    if runtime.computes(y):
+    if runtime.computes(y) and left.scale is not None:
         left = left._replace(
             values=a.reshape(-1, k), scale=left.scale.reshape(-1, left.scale.shape[-1])
         )

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import ntops_quant
 from ntops_quant import fake_quant, fake_quant_fp8, reference
 from tests.strategies import FORMATS, activations
-from tests.support import BF16, DEVICE, F16, F32, every_value, randn, ties_and_neighbours
+from tests.support import BF16, DEVICE, F16, F32, every_value, randn, refused, ties_and_neighbours
 
 
 def value_and_gradient(function, x, grad, *arguments, **options):
@@ -79,6 +79,27 @@ def test_per_channel(x, axis, shifted):
     check("fake_quant", x, scale, zero_point, axis=axis)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((5,), 0),
+        ((1, 32), 0),
+        ((3, 1), 1),
+        ((3, 32), 0),
+        ((3, 32), 1),
+        ((2, 3, 32), 0),
+        ((2, 3, 32), 1),
+        ((2, 3, 2, 16), 1),
+        ((2, 3, 2, 5), 1),
+    ],
+)
+def test_each_way_to_lay_out_channels(shape, axis):
+    scale = torch.rand(shape[axis], device=DEVICE) / 4 + 0.1
+    zero_point = torch.randint(-3, 4, scale.shape, device=DEVICE)
+
+    check("fake_quant", randn(*shape), scale, zero_point, axis=axis)
+
+
 @given(activations(), FORMATS)
 def test_any_layout_in_fp8(x, fmt):
     check("fake_quant_fp8", x, scalar(0.01), fmt=fmt)
@@ -103,5 +124,5 @@ def test_no_rows():
     ],
 )
 def test_bad_input(call, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with refused(message):
         call()
