@@ -8,7 +8,7 @@ from vllm.model_executor.utils import replace_parameter
 
 import ntops_quant
 from ntops_quant import Mxfp4Weight
-from ntops_quant.torch.mxfp4_launch import _MAX_SPREAD
+from ntops_quant.torch.mxfp4_spread import MAX_SPREAD
 
 
 class Packed:
@@ -17,7 +17,7 @@ class Packed:
     def __init__(self, name: str, dtype: torch.dtype) -> None:
         # vLLM picks what to offload, and where to reload in place, by the checkpoint's names.
         self._names = name, f"{name}_scale", f"{name}_tops"
-        self._limit = _MAX_SPREAD[dtype]
+        self._limit = MAX_SPREAD[dtype]
         self._numbers: list[int] = []
 
     def pack(self, layer: torch.nn.Module) -> None:
