@@ -49,7 +49,20 @@ class RMSNormGated(torch.nn.Module):
         )
 
 
-class Fp8Linear(torch.nn.Module):
+class _QuantizedLinear(torch.nn.Linear):
+    """A `Linear` by type, so that PEFT puts adapters on it. Its `weight` holds codes."""
+
+    # PEFT makes its adapters in this dtype. Without it, they would get that of the codes.
+    compute_dtype = torch.float32
+
+    def __init__(self) -> None:
+        torch.nn.Module.__init__(self)
+
+    def reset_parameters(self) -> None:
+        raise TypeError(f"`{type(self).__name__}` holds codes, which cannot be initialised.")
+
+
+class Fp8Linear(_QuantizedLinear):
     """`fp8_linear` on a checkpoint's tensors, which keep their dtypes when the model is cast.
 
     Args:
@@ -69,7 +82,7 @@ class Fp8Linear(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.block, self.pow2_scale = block, pow2_scale
-        self.weight: torch.Tensor = _frozen(weight)
+        self.weight = _frozen(weight)
         self.weight_scale_inv: torch.Tensor = _frozen(weight_scale_inv)
         self.activation_scale, self.bias = _frozen(activation_scale), _frozen(bias)
         self.out_features, self.in_features = weight.shape
@@ -111,6 +124,28 @@ class Fp8Linear(torch.nn.Module):
 
         return super()._apply(lambda t: fn(t) if t is self.bias else moved(t), recurse)
 
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        # Torch would cast each tensor to our dtype: weights to codes, or E8M0 bytes to floats.
+        assign, errors = metadata.get("assign_to_params_buffers", False), rest[-1]
+
+        for name in ("weight", "weight_scale_inv"):
+            ours, given = getattr(self, name), state.get(prefix + name)
+
+            if not isinstance(given, torch.Tensor) or given.dtype == ours.dtype:
+                continue
+
+            if name == "weight_scale_inv" and assign:
+                continue
+
+            if name == "weight_scale_inv" and ours.dtype == torch.float32:
+                state[prefix + name] = _scale_values(given)
+            else:
+                return errors.append(f"`{prefix}{name}` must be {ours.dtype}; got {given.dtype}.")
+
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
 
 class _Packed(torch.nn.Module):
     """Stores each `Mxfp4Weight` as gpt-oss does, under `<name>_blocks` and `<name>_scales`."""
@@ -125,10 +160,10 @@ class _Packed(torch.nn.Module):
         self.register_load_state_dict_pre_hook(_from_stored_names)
 
 
-class Mxfp4Linear(_Packed):
+class Mxfp4Linear(_Packed, _QuantizedLinear):
     """A linear layer on MXFP4 weights: `mxfp4_grouped_gemm` with one expert, `[1, N, K]`."""
 
-    weight: Mxfp4Weight
+    weight: Mxfp4Weight  # type: ignore[assignment]
 
     def __init__(self, weight: Mxfp4Weight, bias: torch.Tensor | None = None) -> None:
         super().__init__(weight=weight)
@@ -192,6 +227,10 @@ class Mxfp4Experts(_Packed):
 
 def _frozen(tensor: torch.Tensor | None) -> Any:
     return None if tensor is None else torch.nn.Parameter(tensor.detach(), requires_grad=False)
+
+
+def _scale_values(scale: torch.Tensor) -> torch.Tensor:
+    return (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
 
 
 def _to_stored_names(module: _Packed, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -54,6 +54,11 @@ class Mxfp4Weight(torch.nn.Module):
         return self.words.device
 
     @property
+    def dtype(self) -> torch.dtype:
+        """That of the checkpoint's `blocks`."""
+        return torch.uint8
+
+    @property
     def nbytes(self) -> int:
         return self.words.nbytes + self.scales.nbytes + self.tops.nbytes
 

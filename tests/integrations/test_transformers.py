@@ -158,4 +158,4 @@ def test_what_cannot_be_converted(caplog):
 
     assert count(model, nn.Mxfp4Linear) == 0
     assert count(convert(model.bfloat16(), quantize="mxfp4"), nn.Mxfp4Linear) == 6
-    assert "down_proj stays as it is: its width 48" in caplog.text
+    assert "down_proj: its width 48" in caplog.text
