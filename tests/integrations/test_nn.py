@@ -55,3 +55,26 @@ def test_tensors_that_do_not_fit_are_refused_when_a_module_is_made():
 
     with pytest.raises(ValueError, match=r"`x` must have shape \(2, M, 32\)"):
         nn.Mxfp4Linear(experts)
+
+
+def test_loading_never_takes_one_format_for_another():
+    plain = linear(128, 16)
+    tensors = reference.fp8_quant_per_block(
+        plain.weight.data, pow2_scale=True, scale_dtype=torch.uint8
+    )
+    floats, e8m0 = nn.Fp8Linear.from_linear(linear(128, 16)), nn.Fp8Linear(*tensors, plain.bias)
+    before = copy.deepcopy(floats.state_dict())
+
+    with pytest.raises(
+        RuntimeError, match=r"`weight_scale_inv` must be torch.uint8; got .*float32"
+    ):
+        e8m0.load_state_dict(before)
+
+    with pytest.raises(RuntimeError, match=r"`weight` must be torch.float8_e4m3fn; got .*bfloat16"):
+        floats.load_state_dict(plain.state_dict(), strict=False)
+
+    assert torch.equal(floats.bias, before["bias"])
+
+    floats.load_state_dict(e8m0.state_dict())
+
+    assert floats.weight_scale_inv.item() == 2.0 ** (tensors[1].item() - 127)

@@ -29,7 +29,7 @@ class Config(QuantizationConfigMixin):
 
 
 def as_dict(config: Any) -> dict[str, Any]:
-    return dict(config.to_dict() if hasattr(config, "to_dict") else config or {})
+    return dict(config or {})  # Unlike `to_dict`, this keeps the loading options.
 
 
 def declared_setting(declared: dict[str, Any], name: str) -> tuple[Any, bool]:

@@ -1,0 +1,149 @@
+"""What is saved reloads the same, and says so if others cannot load it."""
+
+import copy
+import json
+import logging
+import pickle
+import random
+
+import pytest
+import torch
+
+from ntops_quant import nn
+from tests.integrations import models
+from tests.integrations.models import distance, logits, names, small, transformers
+from tests.support import BF16, DEVICE, F16
+
+# isort: split
+from ntops_quant.integrations.transformers import convert, from_pretrained
+
+SKIPS = ("lm_head", "mlp", "*attn", "down_proj", "k_proj", "*.0", "experts", "in_proj", "dense*")
+
+# These can be saved without a warning, and transformers alone must then load them too.
+WHOLE_BLOCKS = ("Llama", "Phi3", "Qwen3Moe", "Mixtral")
+
+
+@pytest.fixture(autouse=True)
+def references(monkeypatch):
+    models.use_references(monkeypatch)
+
+
+def saved(model, folder, caplog, **options):
+    """Save a model, and return the warnings."""
+    caplog.clear()
+    model.save_pretrained(folder, **options)
+    records = (r for r in caplog.records if r.name == "ntops_quant")
+
+    return " ".join(record.getMessage() for record in records if record.levelno >= logging.WARNING)
+
+
+def stock(folder):
+    method = json.loads((folder / "config.json").read_text())["quantization_config"]["quant_method"]
+    kind = {"fp8": transformers.FineGrainedFP8Config, "mxfp4": transformers.Mxfp4Config}[method]
+
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=kind(dequantize=True)
+    ).to(DEVICE)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("family", models.CONFIGS)
+def test_any_history_reloads_the_same(family, seed, tmp_path, caplog):
+    pytest.importorskip("accelerate")
+    draw = random.Random(f"{family} {seed}")
+    width = 128 if family == "Mamba2" else draw.choice([128, 128, 192, 80])
+    options = {"hidden_size": width, "tie_word_embeddings": draw.random() < 0.5}
+    options |= {"head_dim": 128, "vocab_size": 128} if family in WHOLE_BLOCKS else {}
+    model = small(family, draw.choice([BF16, F16]), num_hidden_layers=2, **options)
+
+    for step in range(3):
+        skip = draw.sample(SKIPS, draw.randrange(4))
+        convert(model, quantize=draw.choice(["fp8", "fp8", "mxfp4", None]), skip=skip)
+        folder, want = tmp_path / str(step), logits(model)
+        options = {"max_shard_size": draw.choice(["200KB", "1GB"])}
+        warning = saved(model, folder, caplog, save_original_format=draw.random() < 0.8, **options)
+        again, info = from_pretrained(folder, output_loading_info=True)
+
+        assert not any(info.values())
+        assert want.isfinite().all() and torch.equal(logits(again.to(DEVICE)), want)
+        assert names(again) == names(model)
+
+        if names(model) and not warning:
+            assert distance(stock(folder), want) < 0.25  # Only we cast the activations.
+
+        model = draw.choice([model, again, copy.deepcopy(again)])
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "quantize", "skip", "expected"),
+    [
+        ("Llama", {"head_dim": 128}, "fp8", ["lm_head", "down_proj"], ""),
+        ("GptOss", {}, "mxfp4", ["self_attn", "lm_head"], ""),
+        ("Llama", {"hidden_size": 192}, "fp8", [], "(128, 192), which blocks of (128, 128) do not"),
+        (
+            "Llama",
+            {"head_dim": 128},
+            "fp8",
+            ["lm_head", "k_proj"],
+            "vLLM cannot load this checkpoint: it fuses",
+        ),
+        ("Llama", {}, "mxfp4", [], "q_proj` is a linear layer in MXFP4"),
+        ("GptOss", {}, "mxfp4", [], "are quantized in different ways"),
+        ("GPT2", {}, "fp8", [], "c_attn` stands for a `Conv1D`"),
+        ("Falcon", {}, "fp8", [], "stands for a `FalconLinear`"),
+    ],
+)
+def test_saving_says_who_cannot_load_it(
+    family, changes, quantize, skip, expected, tmp_path, caplog
+):
+    pytest.importorskip("accelerate")
+    model = convert(small(family, **changes), quantize=quantize, skip=skip)
+    warning = saved(model, tmp_path, caplog)
+
+    if expected:
+        assert expected in warning
+    else:
+        assert not warning and distance(stock(tmp_path), model) < 0.1
+
+
+def test_layers_put_in_by_hand_keep_their_settings(tmp_path):
+    model = convert(small("Llama"), quantize="fp8", skip=["mlp", "lm_head"])
+    mlp = model.model.layers[0].mlp
+    mlp.gate_proj = nn.Mxfp4Linear.from_linear(mlp.gate_proj)
+    tensors = models.fp8_tensors("w", mlp.up_proj.weight.data, (96, 64)).values()
+    mlp.up_proj = nn.Fp8Linear(*tensors, block=(96, 64), pow2_scale=True)
+    tensors = models.fp8_tensors("w", mlp.down_proj.weight.data, fmt="e5m2").values()
+    mlp.down_proj = nn.Fp8Linear(*tensors, activation_scale=torch.tensor(0.1, device=DEVICE))
+    model.save_pretrained(tmp_path)
+
+    assert torch.equal(logits(from_pretrained(tmp_path).to(DEVICE)), logits(model))
+
+
+@pytest.mark.parametrize(("family", "quantize"), [("GptOss", "mxfp4"), ("GPT2", "fp8")])
+def test_converting_a_part_of_the_model_that_is_saved(family, quantize, tmp_path):
+    model = small(family)
+    convert(torch.nn.ModuleList(model.base_model.children()), quantize=quantize)
+    model.save_pretrained(tmp_path)
+
+    assert names(model) and "quantization_config" not in (tmp_path / "config.json").read_text()
+    assert torch.equal(logits(from_pretrained(tmp_path).to(DEVICE)), logits(model))
+
+
+def test_other_model_classes_reload(tmp_path):
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    config = transformers.BertConfig(num_attention_heads=2, **sizes)
+    kind = transformers.AutoModelForSequenceClassification
+    model = convert(kind.from_config(config, dtype=BF16).to(DEVICE).eval(), quantize="mxfp4")
+    model.save_pretrained(tmp_path)
+
+    # The second way works because the method is registered.
+    for again in (from_pretrained(tmp_path, model_class=kind), kind.from_pretrained(tmp_path)):
+        assert names(again) == names(model) != []
+        assert torch.equal(logits(again.to(DEVICE)), logits(model))
+
+
+def test_a_loaded_model_pickles(tmp_path):
+    convert(small("Llama"), quantize="mxfp4").save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path).to(DEVICE)
+
+    assert torch.equal(logits(pickle.loads(pickle.dumps(model))), logits(model))
