@@ -7,6 +7,7 @@ import torch
 
 import ntops_quant
 from ntops_quant import Mxfp4Weight
+from ntops_quant.torch import scales
 
 __all__ = ["Fp8Linear", "Mxfp4Experts", "Mxfp4Linear", "RMSNormGated"]
 
@@ -140,7 +141,7 @@ class Fp8Linear(_QuantizedLinear):
                 continue
 
             if name == "weight_scale_inv" and ours.dtype == torch.float32:
-                state[prefix + name] = _scale_values(given)
+                state[prefix + name] = scales.values(given)
             else:
                 return errors.append(f"`{prefix}{name}` must be {ours.dtype}; got {given.dtype}.")
 
@@ -227,10 +228,6 @@ class Mxfp4Experts(_Packed):
 
 def _frozen(tensor: torch.Tensor | None) -> Any:
     return None if tensor is None else torch.nn.Parameter(tensor.detach(), requires_grad=False)
-
-
-def _scale_values(scale: torch.Tensor) -> torch.Tensor:
-    return (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
 
 
 def _to_stored_names(module: _Packed, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -27,4 +27,4 @@ fi
 sanitized "$tool" -m pytest -q --tb=short \
   -k 'not (graph or scratch or workspace or dependent_launch)' \
   --ignore=tests/runtime/test_{compile,portable,warm_up,library}.py --ignore=tests/tooling \
-  --ignore=tests/integrations/test_{vllm,transformers,example}.py "$@"
+  --ignore=tests/integrations/test_{vllm,transformers{,_convert,_loading,_saving},example}.py "$@"

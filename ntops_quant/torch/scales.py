@@ -89,3 +89,13 @@ def check(
     """Check that `scale` has one element for each block of `operand`."""
     why = f" for `{operand_name}` of {tuple(operand.shape)} in blocks of {tuple(block)}"
     checks.tensor(name, scale, dtypes, grid(operand_name, operand, block), operand.device, why)
+
+
+def values(scale: torch.Tensor) -> torch.Tensor:
+    """Return a checkpoint's scales in fp32. This serves loading: the kernels decode their own."""
+    if scale.dtype not in checks.E8M0:
+        return scale.float()
+
+    table = [2.0 ** (byte - 127) for byte in range(255)] + [math.nan]
+
+    return torch.tensor(table, dtype=torch.float32, device=scale.device)[stored(scale).int()]

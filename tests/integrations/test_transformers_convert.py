@@ -195,6 +195,18 @@ def test_adapters_that_need_the_weight_keep_it():
     assert len(names(convert(model, quantize="fp8"))) == 5 and distance(model, want) < 0.15
 
 
+@pytest.mark.parametrize("quantize", ["fp8", "mxfp4"])
+def test_an_adapter_is_never_merged_into_codes(quantize):
+    _, _, model = tuned()
+    want = logits(convert(model, quantize=quantize))
+
+    # These are Torch's errors: PEFT adds to the weight itself.
+    with pytest.raises(RuntimeError if quantize == "fp8" else AttributeError):
+        model.merge_adapter()
+
+    assert torch.equal(logits(model), want)
+
+
 @pytest.mark.parametrize(("module", "name"), NORMS)
 def test_every_gated_norm_of_transformers(module, name):
     kind = getattr(importlib.import_module(module), name)

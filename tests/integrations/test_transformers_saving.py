@@ -12,7 +12,7 @@ import torch
 from ntops_quant import nn
 from tests.integrations import models
 from tests.integrations.models import distance, logits, names, small, transformers
-from tests.support import BF16, DEVICE, F16
+from tests.support import BF16, DEVICE, F16, randn
 
 # isort: split
 from ntops_quant.integrations.transformers import convert, from_pretrained
@@ -116,6 +116,30 @@ def test_layers_put_in_by_hand_keep_their_settings(tmp_path):
     mlp.down_proj = nn.Fp8Linear(*tensors, activation_scale=torch.tensor(0.1, device=DEVICE))
     model.save_pretrained(tmp_path)
 
+    assert torch.equal(logits(from_pretrained(tmp_path).to(DEVICE)), logits(model))
+
+
+@pytest.mark.parametrize("inputs", [False, True])
+def test_power_of_two_scales_on_one_side_reload(inputs, tmp_path, caplog):
+    model = convert(
+        small("Llama"), quantize="fp8", skip=["*_attn", "gate_proj", "up_proj", "lm_head"]
+    )
+    options = {} if inputs else {"pow2_scale": True, "scale_dtype": torch.uint8}
+    tensors = models.fp8_tensors("w", randn(128, 256) / 12, **options).values()
+    model.model.layers[0].mlp.down_proj = nn.Fp8Linear(*tensors, pow2_scale=inputs)
+
+    assert "only one of its weight and its inputs" in saved(model, tmp_path, caplog)
+    assert torch.equal(logits(from_pretrained(tmp_path).to(DEVICE)), logits(model))
+
+
+def test_a_converted_base_model_leaves_the_head_plain(tmp_path):
+    pytest.importorskip("accelerate")
+    model = small("Llama", head_dim=128)
+    convert(model.model, quantize="fp8", skip=["down_proj"])
+    model.save_pretrained(tmp_path)
+
+    assert "lm_head" in model.config.quantization_config.modules_to_not_convert
+    assert distance(stock(tmp_path), model) < 0.1
     assert torch.equal(logits(from_pretrained(tmp_path).to(DEVICE)), logits(model))
 
 

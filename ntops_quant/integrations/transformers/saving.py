@@ -7,11 +7,9 @@ import transformers
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ntops_quant import nn
-from ntops_quant.integrations.transformers import keys, layers
+from ntops_quant.integrations.transformers import keys, layers, stored
 
 METHOD = "ntops_quant"
-
-_USUAL = {"block": [128, 128], "pow2_scale": False}
 
 # vLLM runs each of these sets as one layer, in one format.
 _FUSED = (
@@ -32,16 +30,32 @@ def as_dict(config: Any) -> dict[str, Any]:
     return dict(config or {})  # Unlike `to_dict`, this keeps the loading options.
 
 
-def declared_setting(declared: dict[str, Any], name: str) -> tuple[Any, bool]:
-    """Return the block that a configuration gives a layer, and whether it says powers of two."""
-    if own := declared.get("layers", {}).get(name):
-        return own["block"], own["pow2_scale"]
+def declared_block(declared: dict[str, Any], name: str) -> Any:
+    """Return the block that a configuration gives a layer, or None."""
+    if own := _own_setting(declared, name):
+        return own["block"]
 
     groups = (declared.get("config_groups") or {}).values()
     blocks = [(group.get("weights") or {}).get("block_structure") for group in groups]
-    block = declared.get("weight_block_size") or next(filter(None, blocks), None)
 
-    return block, str(declared.get("scale_fmt")).lower() == "ue8m0"
+    return declared.get("weight_block_size") or next(filter(None, blocks), None)
+
+
+def declared_pow2(declared: dict[str, Any], name: str, scale: torch.Tensor) -> bool:
+    """Say whether a layer's inputs get power-of-two scales, where its weight has `scale`."""
+    if own := _own_setting(declared, name):
+        return own["pow2_scale"]
+
+    return _takes_pow2(str(declared.get("scale_fmt")).lower() == "ue8m0", scale)
+
+
+def _own_setting(declared: dict[str, Any], name: str) -> Any:
+    return declared.get("layers", {}).get(name) if declared.get("quant_method") == METHOD else None
+
+
+def _takes_pow2(ue8m0: bool, scale: torch.Tensor) -> bool:
+    """Others' configurations have one `scale_fmt` for inputs and weights, so the tensor decides."""
+    return scale.itemsize == 1 or (ue8m0 and (scale.is_meta or stored.are_powers_of_two(scale)))
 
 
 def describe(model: Any) -> tuple[Any, str | None]:
@@ -53,14 +67,19 @@ def describe(model: Any) -> tuple[Any, str | None]:
         return None, None
 
     if reason := _unusual(model, ours):
-        settings = {n: {"block": list(m.block), "pow2_scale": m.pow2_scale} for n, m in fp8.items()}
+        settings = {
+            name: {"block": list(m.block), "pow2_scale": m.pow2_scale}
+            for name, m in fp8.items()
+            if tuple(m.block) != (128, 128) or m.pow2_scale or m.weight_scale_inv.itemsize == 1
+        }
 
-        return Config(layers={n: s for n, s in settings.items() if s != _USUAL}), (
+        return Config(layers=settings), (
             f"Only `{__package__}.from_pretrained` can load this checkpoint, and neither"
             f" transformers alone nor vLLM: {reason}."
         )
 
-    plain = _plain(model)
+    # A base model shares its configuration with the model that puts a head on it.
+    plain = _plain(model) + (["lm_head"] if model.base_model is model else [])
     names = list(dict.fromkeys(plain + keys.saved_names(model, plain)))
 
     if not fp8:
@@ -100,6 +119,9 @@ def _unusual(model: Any, ours: dict[str, Any]) -> str | None:
 
             if -1 in module.block and module.block != (-1, -1):
                 return f"`{name}` has blocks of {module.block}"
+
+            if module.pow2_scale != _takes_pow2(module.pow2_scale, module.weight_scale_inv):
+                return f"`{name}` has power-of-two scales for only one of its weight and its inputs"
 
     for name, module in experts.items():
         plain = {

@@ -38,7 +38,11 @@ class Skeleton:
         self.router = router = keys.Router(model, conversions)
         self.sources = {router.name(key): key for key in sorted(tensors, key=core.dot_natural_key)}
         named = {name: tensors[key] for name, key in self.sources.items()}
-        self.weights = stored.find(named, router.expects, lambda key: self._setting(key)[0])
+        self.weights = stored.find(
+            named,
+            router.expects,
+            lambda key: saving.declared_block(declared, key.rpartition(".")[0]),
+        )
 
         self.decoded: dict[str, str] = {}  # The reason, by the module's name.
         self._packed: list[str] = []
@@ -113,9 +117,6 @@ class Skeleton:
 
     def _routes(self, names: list[str]) -> dict[str, keys.Route]:
         return {name: self.router.route(name) for name in names if self.router.expects(name)}
-
-    def _setting(self, key: str) -> tuple[Any, bool]:
-        return saving.declared_setting(self.declared, key.rpartition(".")[0])
 
     def _flips(self, module: Any, weight: stored.Weight) -> bool:
         """Say whether a weight is stored as the transpose of its parameter, and check its shape."""
@@ -196,13 +197,14 @@ class Skeleton:
 
     def _hold_fp8(self, name: str, weight: stored.Weight) -> None:
         codes, scale, *static = (tensor.to("meta") for tensor in weight.tensors)
-        pow2 = self._setting(weight.keys[0])[1] and stored.are_powers_of_two(weight.tensors[1])
         layer = nn.Fp8Linear(
             codes,
             weight.grid(scale),
             self.model.get_submodule(name).bias,
             block=weight.block,
-            pow2_scale=pow2 or scale.itemsize == 1,
+            pow2_scale=saving.declared_pow2(
+                self.declared, weight.keys[0].rpartition(".")[0], weight.tensors[1]
+            ),
             activation_scale=static[0].float() if static else None,
         )
         layers.replace(self.model, name, layer)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ntops_quant.torch import checks, scales
+
 # What follows a layer's name in the names of its scales.
 _SCALES = ("weight_scale_inv", "weight_scale", "scale", "scale_weight", "qscale_weight")
 _INPUT_SCALES = ("activation_scale", "input_scale", "scale_input", "qscale_act")
@@ -55,7 +57,7 @@ class Weight:
             pairs = codes.int()
             codes = table[torch.stack([pairs & 15, pairs >> 4 & 15], -1)].view(self.shape)
 
-        scale = self.grid(_values(self.tensors[1].to(codes.device)))
+        scale = self.grid(scales.values(self.tensors[1].to(codes.device)))
 
         for axis, size in zip((-2, -1), self.block, strict=True):
             if size != -1:
@@ -65,11 +67,7 @@ class Weight:
 
 
 def are_powers_of_two(scale: torch.Tensor) -> bool:
-    return bool((_values(scale).frexp().mantissa == 0.5).all())
-
-
-def _values(scale: torch.Tensor) -> torch.Tensor:
-    return (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
+    return bool((scales.values(scale).frexp().mantissa == 0.5).all())
 
 
 def find(
@@ -127,7 +125,7 @@ def _companions(name: str, blocks: bool) -> tuple[list[str], list[str]]:
 def _weight(name: str, keys: list[str], tensors: list[torch.Tensor], declared: Any) -> Weight:
     codes, scale = tensors[:2]
     got = f"got {codes.dtype} of {tuple(codes.shape)} with {scale.dtype} of {tuple(scale.shape)}"
-    e8m0 = scale.dtype in (torch.uint8, torch.float8_e8m0fnu)
+    e8m0 = scale.dtype in checks.E8M0
 
     if codes.dtype in (torch.uint8, torch.int8) and e8m0 and scale.ndim > 1:
         rows = scale.shape[:-1]
