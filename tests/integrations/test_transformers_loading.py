@@ -129,6 +129,18 @@ def test_tensors_that_make_no_layer_are_refused(changes, message, load):
         load(model, {key: value for key, value in state.items() if value is not None})
 
 
+def test_a_configuration_written_by_hand(load):
+    model = small("Llama")
+    state = models.fp8_state(model, (96, 96))
+    ours = load(model, state, {"quant_method": "FP8", "weight_block_size": ["96", 96.0]})
+
+    assert ours.get_submodule(UP).block == (96, 96)
+
+    for block in (96, [96], [0, 96], [96.5, 96], "96x96"):
+        with pytest.raises(ValueError, match="`weight_block_size` must be two sizes"):
+            load(model, state, BLOCK_FP8 | {"weight_block_size": block})
+
+
 def test_an_unknown_method_is_refused(load):
     with pytest.raises(ValueError, match="one that transformers knows; got 'w3a7'"):
         load(model := small("Llama"), model.state_dict(), {"quant_method": "w3a7"})

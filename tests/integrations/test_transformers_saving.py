@@ -143,12 +143,19 @@ def test_a_converted_base_model_leaves_the_head_plain(tmp_path):
     assert torch.equal(logits(from_pretrained(tmp_path).to(DEVICE)), logits(model))
 
 
+def test_a_base_model_warns_as_it_is_converted(caplog):
+    convert(small("Llama").model, quantize="mxfp4")
+
+    assert "neither transformers alone nor vLLM" in caplog.text
+
+
 @pytest.mark.parametrize(("family", "quantize"), [("GptOss", "mxfp4"), ("GPT2", "fp8")])
-def test_converting_a_part_of_the_model_that_is_saved(family, quantize, tmp_path):
+def test_converting_a_part_of_the_model_that_is_saved(family, quantize, tmp_path, caplog):
     model = small(family)
     convert(torch.nn.ModuleList(model.base_model.children()), quantize=quantize)
     model.save_pretrained(tmp_path)
 
+    assert "`convert` got a part of a model" in caplog.text
     assert names(model) and "quantization_config" not in (tmp_path / "config.json").read_text()
     assert torch.equal(logits(from_pretrained(tmp_path).to(DEVICE)), logits(model))
 

@@ -48,6 +48,12 @@ def convert(model: Any, *, quantize: str | None = None, skip: Sequence[str] = SK
         if not plan.foreign and any(isinstance(part, layers.QUANTIZED) for part in owner.modules()):
             quantizer.attach(owner)
 
+    loose = [name for name in plan.new if not plan.inside(name)]
+    parts = any(type(m).__module__.startswith("transformers.models.") for m in model.modules())
+
+    if parts and any(isinstance(model.get_submodule(name), layers.QUANTIZED) for name in loose):
+        report.part_alone()
+
     ours = (*layers.QUANTIZED, nn.RMSNormGated)
     report.unmatched(plan.unmatched)
     report.left(plan.spared, expected=True)
@@ -89,7 +95,7 @@ class _Plan:
         self.owners: dict[str, Any] = {}  # The outermost transformers models, by their prefixes.
 
         for name, module in self.modules.items():
-            if isinstance(module, transformers.PreTrainedModel) and not self._inside(name):
+            if isinstance(module, transformers.PreTrainedModel) and not self.inside(name):
                 self.owners[f"{name}." if name else ""] = module
 
         self.foreign = next(filter(None, map(_foreign_method, self.owners.values())), None)
@@ -100,7 +106,7 @@ class _Plan:
             if name and not isinstance(module, layers.QUANTIZED):
                 self._sort(name, module)
 
-    def _inside(self, name: str) -> bool:
+    def inside(self, name: str) -> bool:
         return name.startswith(tuple(self.owners))
 
     def _match(self, skip: list[str]) -> None:

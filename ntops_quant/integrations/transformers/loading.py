@@ -106,7 +106,8 @@ def _with_config(name: Any, options: dict[str, Any]) -> dict[str, Any]:
 
 def _is_ours(config: dict[str, Any]) -> bool:
     """Say whether a `quantization_config` allows no more than FP8 or MXFP4 codes with scales."""
-    method = config.get("quant_method")
+    written = config.get("quant_method")
+    method = written.strip().lower() if isinstance(written, str) else written
 
     # transformers keeps huge embedding tables in FP8, where we would decode them.
     if config.get("modules_to_convert") or config.get("load_in_4bit") or config.get("load_in_8bit"):
@@ -124,9 +125,9 @@ def _is_ours(config: dict[str, Any]) -> bool:
         return True
 
     # transformers would go on without the quantization, and take the codes for weights.
-    if method not in AUTO_QUANTIZER_MAPPING and method != "bitsandbytes":
+    if written not in AUTO_QUANTIZER_MAPPING and written != "bitsandbytes":
         raise ValueError(
-            f"`quant_method` must be FP8, MXFP4 or one that transformers knows; got {method!r}."
+            f"`quant_method` must be FP8, MXFP4 or one that transformers knows; got {written!r}."
         )
 
     return False

@@ -106,4 +106,6 @@ class Quantizer(HfQuantizer):
 def attach(model: Any) -> None:
     """Make `save_pretrained` describe the layers, whose codes would else be taken for weights."""
     model.hf_quantizer = Quantizer(saving.Config())
-    model.hf_quantizer.declare(model)
+
+    # A base model may be saved by the model around it, which would not warn.
+    model.hf_quantizer.declare(model, warn=model.base_model is model)

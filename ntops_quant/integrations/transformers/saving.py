@@ -1,5 +1,6 @@
 """Describes a model's layers in its `quantization_config`, and says who can load the result."""
 
+import re
 from typing import Any
 
 import torch
@@ -38,7 +39,15 @@ def declared_block(declared: dict[str, Any], name: str) -> Any:
     groups = (declared.get("config_groups") or {}).values()
     blocks = [(group.get("weights") or {}).get("block_structure") for group in groups]
 
-    return declared.get("weight_block_size") or next(filter(None, blocks), None)
+    if not (block := declared.get("weight_block_size") or next(filter(None, blocks), None)):
+        return None
+
+    pair = isinstance(block, list | tuple) and len(block) == 2
+
+    if not (pair and all(re.fullmatch(r"(-1|[1-9]\d*)(\.0)?", str(size)) for size in block)):
+        raise ValueError(f"`weight_block_size` must be two sizes, as [128, 128]; got {block!r}.")
+
+    return [int(float(size)) for size in block]
 
 
 def declared_pow2(declared: dict[str, Any], name: str, scale: torch.Tensor) -> bool:
