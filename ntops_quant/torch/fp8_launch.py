@@ -73,7 +73,9 @@ def multiply(
         step=step,
         blocks=(a.block, b.block),
         decoders=(left_decoder, right_decoder),
-        cast=_bound(fp8.cast_operand, pow2=pow2, native=target.fp8_dot) if a.scale is None else None,
+        cast=_bound(fp8.cast_operand, pow2=pow2, native=target.fp8_dot)
+        if a.scale is None
+        else None,
         **tiles.settings(),
     )(y=partials, a=left, b=right, scale_a=a.scale, scale_b=b.scale, bias=None if split else bias)
 

@@ -59,9 +59,8 @@ def test_tensors_that_do_not_fit_are_refused_when_a_module_is_made():
 
 def test_loading_never_takes_one_format_for_another():
     plain = linear(128, 16)
-    tensors = reference.fp8_quant_per_block(
-        plain.weight.data, pow2_scale=True, scale_dtype=torch.uint8
-    )
+    codes, scale = reference.fp8_quant_per_block(plain.weight.data, pow2_scale=True)
+    tensors = codes, (scale.log2().round() + 127).byte()
     floats, e8m0 = nn.Fp8Linear.from_linear(linear(128, 16)), nn.Fp8Linear(*tensors, plain.bias)
     before = copy.deepcopy(floats.state_dict())
 
@@ -77,4 +76,4 @@ def test_loading_never_takes_one_format_for_another():
 
     floats.load_state_dict(e8m0.state_dict())
 
-    assert floats.weight_scale_inv.item() == 2.0 ** (tensors[1].item() - 127)
+    assert floats.weight_scale_inv.item() == scale.item()

@@ -124,8 +124,8 @@ def test_power_of_two_scales_on_one_side_reload(inputs, tmp_path, caplog):
     model = convert(
         small("Llama"), quantize="fp8", skip=["*_attn", "gate_proj", "up_proj", "lm_head"]
     )
-    options = {} if inputs else {"pow2_scale": True, "scale_dtype": torch.uint8}
-    tensors = models.fp8_tensors("w", randn(128, 256) / 12, **options).values()
+    codes, scale = models.fp8_tensors("w", randn(128, 256) / 12, pow2_scale=not inputs).values()
+    tensors = codes, scale if inputs else (scale.log2().round() + 127).byte()
     model.model.layers[0].mlp.down_proj = nn.Fp8Linear(*tensors, pow2_scale=inputs)
 
     assert "only one of its weight and its inputs" in saved(model, tmp_path, caplog)

@@ -42,7 +42,10 @@ class Quantizer(HfQuantizer):
         if "_pending" not in vars(self):
             return conversions
 
-        (model, dtype, files), settings = vars(self).pop("_pending"), vars(self.quantization_config)
+        (model, dtype, files), settings = (
+            self.__dict__.pop("_pending"),
+            vars(self.quantization_config),
+        )
         tensors: dict[str, torch.Tensor] = {}
 
         for file in files:
@@ -66,7 +69,7 @@ class Quantizer(HfQuantizer):
         return self._plan.prepare(None if dtype in rules.HALVES else f"the model runs in {dtype}")
 
     def postprocess_model(self, model: Any, **_: Any) -> Any:
-        plan = vars(self).pop("_plan")
+        plan = self.__dict__.pop("_plan")
         plan.finish()
         report.decoded(plan.decoded)
 

@@ -24,7 +24,7 @@ class Config(QuantizationConfigMixin):
     """For a model that neither transformers' FP8 format nor its MXFP4 format can hold."""
 
     def __init__(self, **settings: Any) -> None:
-        vars(self).update(settings, quant_method=METHOD)
+        self.__dict__.update(settings, quant_method=METHOD)
 
 
 def as_dict(config: Any) -> dict[str, Any]:
@@ -97,7 +97,7 @@ def describe(model: Any) -> tuple[Any, str | None]:
     first = next(iter(fp8.values()))
     config = transformers.FineGrainedFP8Config(
         activation_scheme="dynamic" if first.activation_scale is None else "static",
-        weight_block_size=None if first.block == (-1, -1) else first.block,  # type: ignore[arg-type]
+        weight_block_size=None if first.block == (-1, -1) else first.block,
         modules_to_not_convert=names,
         scale_fmt="ue8m0" if first.pow2_scale else "float",
     )

@@ -147,9 +147,9 @@ def _weight(name: str, keys: list[str], tensors: list[torch.Tensor], declared: A
     # ModelOpt stores a grid as `[rows, 1, columns, 1]`.
     grid = scale.shape[::2] if scale.shape[1::2] == (1, 1) and codes.ndim == 2 else scale.shape
 
-    for block in (tuple(declared or _BLOCKS[0]), *_BLOCKS):
-        if _grid(codes.shape, block) == grid:
-            return Weight("fp8", name, keys, tensors, block)
+    for height, width in (declared or _BLOCKS[0], *_BLOCKS):
+        if _grid(codes.shape, (height, width)) == grid:
+            return Weight("fp8", name, keys, tensors, (height, width))
 
     raise ValueError(
         f"`{keys[1]}` must have a scale for the tensor, each row, or each block of"

@@ -1,12 +1,12 @@
 """Recognises the applications that the back ends can schedule:
 
-    total = ntl.zeros((height, width), dtype=ntl.float32)
+total = ntl.zeros((height, width), dtype=ntl.float32)
 
-    for k in range(steps):
-        ...  # Assignments to locals.
-        total += ntl.dot(left, right) * factor  # The factor is optional.
+for k in range(steps):
+    ...  # Assignments to locals.
+    total += ntl.dot(left, right) * factor  # The factor is optional.
 
-    ...  # The epilogue.
+...  # The epilogue.
 """
 
 import ast

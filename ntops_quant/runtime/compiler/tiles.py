@@ -93,7 +93,9 @@ def place(program: Program, loop: ProductLoop, node: ast.expr) -> Place:
     # What no step changes comes first, so that the compiler takes it out of the loop.
     conditions.sort(key=lambda text: loop.counter in names(parse(text)))
 
-    return Place(tensor, shape, [ast.unparse(fold(parse(offset))) for offset in offsets], conditions)
+    return Place(
+        tensor, shape, [ast.unparse(fold(parse(offset))) for offset in offsets], conditions
+    )
 
 
 def substituted(text: str, values: Mapping[str, str]) -> str:
@@ -165,7 +167,9 @@ class Lowering(Generator):
             spread = _spread(where, axis) if whole or len(_long_axes(where)) > 1 else ""
             lanes[f"{LANE}{axis}"] = f"({vector})", spread
 
-        pointer = f"{source.pointer_string()} + {distance(source, list(map(Symbol, where.offsets)))}"
+        pointer = (
+            f"{source.pointer_string()} + {distance(source, list(map(Symbol, where.offsets)))}"
+        )
         texts = (pointer, masks.all_of(conditions))
 
         return ", mask=".join(ast.unparse(_Lanes(lanes).visit(parse(text))) for text in texts)

@@ -82,7 +82,10 @@ class _Writer:
 
         return [
             *(f"_ = {text}" for text in early),
-            *(f"{t} = {NTL}.zeros({s}, {NTL}.float32)" for t, s in zip(totals, shapes, strict=True)),
+            *(
+                f"{t} = {NTL}.zeros({s}, {NTL}.float32)"
+                for t, s in zip(totals, shapes, strict=True)
+            ),
             f"for {loop.counter} in {NTL}.range({loop.steps}{stages}):",
             *(f"    {line}" for line in self._step(totals, parts)),
             *epilogue,
@@ -90,7 +93,9 @@ class _Writer:
 
     def _step(self, totals: list[str], parts: list[Part] | list[None]) -> list[str]:
         loop, swap, ptx = self._loop, self._schedule.swap, self._target.ptx
-        lines = [f"{_DEVICE}.begin_step()"] * (self._in_registers and ptx and self._schedule.overlap)
+        lines = [f"{_DEVICE}.begin_step()"] * (
+            self._in_registers and ptx and self._schedule.overlap
+        )
         lines += (self._tiles.lower(statement, None) for statement in loop.step)
 
         for i, (total, part) in enumerate(zip(totals, parts, strict=True)):

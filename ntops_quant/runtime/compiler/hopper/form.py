@@ -43,7 +43,9 @@ def of(program: Program, groups: int, steps: int) -> Form | None:
         return [tiles.place(program, loop, read) for read in reads]
 
     (left, right), factors = places(loop.left, loop.right), places(loop.factor)
-    *epilogue, output = places(*loop.epilogue[:-1], loop.epilogue[-1].value, parse(next(iter(program.tensors))))  # type: ignore[attr-defined]
+    *epilogue, output = places(
+        *loop.epilogue[:-1], loop.epilogue[-1].value, parse(next(iter(program.tensors)))
+    )  # type: ignore[attr-defined]
     every = [left, right, *factors, *epilogue, output]
     boxes = box(left, 1), box(right, 0)
 

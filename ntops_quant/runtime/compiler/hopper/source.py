@@ -236,8 +236,13 @@ class _Writer:
         ]
 
     def _each_tile(self, before: list[str], turn: list[str], after: list[str]) -> list[str]:
-        turn = [*turn, f"nq_stage, nq_phase = nq_device.advance(nq_stage, nq_phase, {self._stages})"]
-        body = "\n".join([*before, f"for nq_turn in range({self._turns}):", _indented(turn), *after])
+        turn = [
+            *turn,
+            f"nq_stage, nq_phase = nq_device.advance(nq_stage, nq_phase, {self._stages})",
+        ]
+        body = "\n".join(
+            [*before, f"for nq_turn in range({self._turns}):", _indented(turn), *after]
+        )
         lines = tiles.indices(self._form.program, "nq_tile", self._band)
 
         # TMA is slow to fill in rows that do not exist, so the last tile overlaps the one before.
