@@ -8,11 +8,8 @@ from ntops_quant import runtime, tuning
 from ntops_quant.formats import mxfp4_tile
 from ntops_quant.kernels.device import activation as activations
 from ntops_quant.kernels.gemm import weight_only
+from ntops_quant.torch.mxfp4_spread import MAX_SPREAD
 from ntops_quant.torch.mxfp4_weight import Mxfp4Weight
-
-# The widest spread of a row's scales that each dtype holds exactly; in bf16, with room left for
-# small activations. Weights beyond it are decoded to fp32 instead.
-_MAX_SPREAD = {torch.bfloat16: 64, torch.float16: 24}
 
 _ACTIVATIONS = {"silu": activations.silu_halves, "swigluoai": activations.swigluoai}
 
@@ -52,7 +49,7 @@ def multiply(
     m = routes.ids.numel() if routes else x.shape[-2]
     role = "plain" if routes is None else "gate_up" if activation.name else "down"
     locating = "uniform" if x.ndim == 3 else "ids" if ends is None else "ends"
-    relative = weight.spread <= _MAX_SPREAD[x.dtype]
+    relative = weight.spread <= MAX_SPREAD[x.dtype]
 
     # A map leaves this rank its share of the routes.
     rows = m * experts if locating == "uniform" else m
@@ -77,13 +74,14 @@ def multiply(
         weight_only.premake,
         target,
         shape=weight.shape,
-        weights=mxfp4_tile.weight_format(dtype, target.ptx),
+        weights=mxfp4_tile.weight_format(dtype, target.ptx, target.free_joins),
         activate=_ACTIVATIONS.get(activation.name),
         parts=parts,
         locating=locating,
         top=top,
         repeat=top if role == "gate_up" else 1,
         map_size=by_ids.map_size if by_ids else 0,
+        warp_size=target.warp_size,
         **tiles.settings(),
     )(
         y=y.unflatten(-2, (-1, tiles.splits)),

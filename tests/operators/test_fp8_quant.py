@@ -12,6 +12,7 @@ from tests.support import (
     DEVICE,
     E4M3,
     E5M2,
+    E8M0,
     F16,
     F32,
     assert_matches_reference,
@@ -22,6 +23,7 @@ from tests.support import (
     independent_codes,
     independent_values,
     randn,
+    refused,
     ties_and_neighbours,
     transposed,
 )
@@ -180,6 +182,18 @@ def test_no_rows(cast):
     )
 
 
+@pytest.mark.parametrize(("rows", "height"), [(3, 2**31), (130, -1), (130, 200), (130, 130)])
+def test_a_block_as_tall_as_the_matrix_or_taller(rows, height):
+    x = randn(2, rows, 40)
+    q, scale = ntops_quant.fp8_quant_per_block(x, block=(height, 32))
+    y = ntops_quant.fp8_dequant(q, scale, block=(height, 32))
+
+    for got, want in zip((q, scale), reference.fp8_quant_per_block(x, block=(-1, 32)), strict=True):
+        assert_same_bits(got, want)
+
+    assert_same_bits(y, reference.fp8_dequant(q, scale, block=(-1, 32)))
+
+
 def test_one_axis_and_none():
     assert_matches_reference("fp8_quant_per_tensor", randn())
     q, scale = assert_matches_reference("fp8_quant_per_group", randn(200))
@@ -192,7 +206,7 @@ def test_one_axis_and_none():
         ("column", F32, (1, 5)),
         ("tma", F32, (1, 8)),
         ("row", torch.uint8, (2, 1)),
-        ("tma", torch.float8_e8m0fnu, (1, 16)),
+        ("tma", E8M0, (1, 16)),
     ],
 )
 @pytest.mark.parametrize(("cast", "block"), [(CASTS[2], (1, 128)), (CASTS[3], (128, 128))])
@@ -301,5 +315,5 @@ def test_bytes_equal_vllms(dtype):
     ],
 )
 def test_bad_input(name, arguments, options, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with refused(message):
         getattr(ntops_quant, name)(*arguments, **options)

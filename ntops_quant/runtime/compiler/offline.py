@@ -8,12 +8,10 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
-import triton
 from triton.backends.compiler import GPUTarget
 
-from ntops_quant.runtime import target
+from ntops_quant.runtime import compat, target
 
 # An A100, an L40S, an H100, a B200 and an MI300X.
 GPUS = {
@@ -41,7 +39,7 @@ def compiling(gpu: str = "sm_90") -> Iterator[list[Any]]:
     driver = _Driver(GPUTarget("cuda", int(gpu[3:]), 32) if nvidia else GPUTarget("hip", gpu, 64))
 
     try:
-        with mock.patch.object(triton.runtime.driver, "_active", driver):
+        with compat.using_driver(driver):
             yield compiled
     finally:
         _COMPILED.reset(tokens[0])
@@ -60,9 +58,7 @@ def machine_code(compiled: Any) -> dict[int, str]:
     with tempfile.TemporaryDirectory() as folder:
         cubin = pathlib.Path(folder, "kernel.cubin")
         cubin.write_bytes(compiled.asm["cubin"])
-        listing = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True
-        )
+        listing = subprocess.check_output([compat.cuobjdump(), "-sass", cubin], text=True)
 
     return {
         int(at, 16): text.strip() for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/(.*?);", listing)
