@@ -44,7 +44,7 @@ def _tallest_power_of_two(heights: tuple[int, ...]) -> tuple[int]:
     return (max(height for height in heights if height & height - 1 == 0),)
 
 
-_NO_PTX = _changed(runtime, "target_of", ptx=False)
+_NO_PTX = _changed(runtime, "target_of", ptx=False, dependent_launch=False)
 
 ABLATIONS: dict[str, dict[str, Ablation]] = {
     "mxfp4_grouped_gemm": {
@@ -54,9 +54,8 @@ ABLATIONS: dict[str, dict[str, Ablation]] = {
     },
     "fp8_block_gemm": {
         "no split of K": _changed(tuning, "fp8_block_gemm", splits=1),
-        "no TMA": lambda: replaced(runtime, "fits_descriptor", lambda _: False),
-        "one half to a tile": _changed(tuning, "fp8_block_gemm", halves=1),
-        "always resident": _changed(tuning, "fp8_block_gemm", persistent=True),
+        "Triton back end": _changed(runtime, "target_of", tma=False),
+        "one step to a stage": _changed(tuning, "fp8_block_gemm", steps=1),
     },
     "rms_norm_gated": {
         "one group to a program": _changed(tuning, "rms_norm_gated", block_rows=1),
@@ -68,7 +67,7 @@ ABLATIONS: dict[str, dict[str, Ablation]] = {
     },
     "fp8_quant_per_group": {
         "one group to a program": _changed(tuning, "cast", block=1, warps=1),
-        "integer encoder": _changed(runtime, "target_of", native=False),
+        "integer encoder": _changed(runtime, "target_of", fp8_dot=False),
         "no inline PTX or dependent launch": _NO_PTX,
     },
 }

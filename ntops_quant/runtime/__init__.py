@@ -6,7 +6,7 @@ storage.import_ninetoothed()
 
 from ntops_quant.runtime.compiler.launch import kernel
 from ntops_quant.runtime.compiler.schedules import Loop, Pipeline
-from ntops_quant.runtime.compiler.tma import descriptor, fits_descriptor
+from ntops_quant.runtime.compiler.tma import fits_descriptor
 from ntops_quant.runtime.dispatch.entry import public
 from ntops_quant.runtime.dispatch.recording import empty, is_captured
 from ntops_quant.runtime.dispatch.table import forget_plans
@@ -19,7 +19,6 @@ __all__ = [
     "Pipeline",
     "Target",
     "computes",
-    "descriptor",
     "empty",
     "fits_descriptor",
     "forget_plans",

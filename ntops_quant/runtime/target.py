@@ -24,6 +24,7 @@ class Target(NamedTuple):
     free_joins: bool = TRITON >= (3, 3)  # Whether `join` and `permute` only rename registers.
     warp_size: int = 32
     most_threads: int = 512  # Of one program. MetaX's chips allow no more.
+    name: str = ""  # Of a device that has no tile rules of its own.
 
     @property
     def native(self) -> bool:
@@ -38,13 +39,14 @@ class Target(NamedTuple):
         return self._replace(fp8_dot=False, ptx=False, tma=False, dependent_launch=False)
 
 
-HOPPER = Target(
-    132, 232448, fp8_dot=True, ptx=True, tma=True, dependent_launch=True, most_threads=1024
-)
+HOPPER = Target(132, 232448)
 
-# Hopper's own path needs Triton 3.6.
-if TRITON < (3, 6):
-    HOPPER = Target(HOPPER.processors, HOPPER.shared_bytes)
+if TRITON >= (3, 6):
+    HOPPER = HOPPER._replace(fp8_dot=True, ptx=True, dependent_launch=True, most_threads=1024)
+
+# The Hopper back end is written in Gluon, which still changes from release to release.
+if (3, 6) <= TRITON <= (3, 8):
+    HOPPER = HOPPER._replace(tma=True)
 
 # What `meta` tensors stand for.
 assumed = contextvars.ContextVar("assumed", default=HOPPER)
@@ -73,9 +75,10 @@ def _detect(device: torch.device) -> Target:
     driver = triton.runtime.driver.active.get_current_target()
 
     # Other makers' chips report capabilities too; Hygon's is (9, 3).
-    nvidia = driver.backend == "cuda" and "NVIDIA" in torch.cuda.get_device_name(device)
+    name = torch.cuda.get_device_name(device)
+    nvidia = driver.backend == "cuda" and "NVIDIA" in name
 
     if nvidia and torch.cuda.get_device_capability(device) == (9, 0) and TRITON >= (3, 6):
         return HOPPER._replace(**sizes)
 
-    return Target(**sizes, warp_size=driver.warp_size)
+    return Target(**sizes, warp_size=driver.warp_size, name=name)

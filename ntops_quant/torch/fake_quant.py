@@ -130,7 +130,7 @@ def _launch(
         fmt=grid.fmt,
         qmin=grid.qmin,
         qmax=grid.qmax,
-        native=target.native,
+        native=target.fp8_dot,
         **tuning.cast(x.numel(), width, False)._asdict(),
     )(
         y=y.view(-1, width),

@@ -61,7 +61,7 @@ def fp8_dequant(
         height=height,
         group=group,
         fmt=checks.FP8_FORMATS[q.dtype],
-        native=target.native,
+        native=target.fp8_dot,
         **tuning.cast(y.numel(), group, False)._asdict(),
     )(y=y.view(-1, width), q=codes, scales=scale)
 

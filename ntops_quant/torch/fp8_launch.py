@@ -55,14 +55,13 @@ def multiply(
     step = _step(k, a.block[1], b.block[1])
     fits = a.scale is not None and all(runtime.fits_descriptor(x.values) for x in (a, b))
     tiles = tuning.fp8_block_gemm(
-        len(y), n, k, step, target.tma and step == 128 and fits, invariant, target, b.block[0]
+        len(y), n, k, step, b.block[0], target.tma and step == 128 and fits, invariant, target
     )
     split = tiles.splits > 1
     partials = runtime.empty(y, (tiles.splits, *y.shape), dtype=torch.float32) if split else y[None]
     bias = None if bias is None else bias[None]
     (left, left_decoder), (right, right_decoder) = (
-        _for_dot(operand.values, ahead, target)
-        for operand, ahead in zip((a, b), tiles.widened, strict=True)
+        _for_dot(operand.values, tiles.widened, target) for operand in (a, b)
     )
 
     runtime.kernel(

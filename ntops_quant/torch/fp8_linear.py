@@ -60,7 +60,7 @@ def fp8_linear(
         codes = runtime.empty(x, (m, k), torch.float8_e4m3fn)
         scale = runtime.empty(x, (-(-k // group), m + -m % 16), torch.float32).T[:m]
         rule = "pow2 group" if pow2_scale else "group"
-        cast_groups(codes, scale, x.reshape(m, k), min(group, k), rule, eps=1e-10)
+        cast_groups(codes, scale, x.reshape(m, k), min(group, k), rule, eps=1e-10, leads=True)
         a = fp8_launch.Operand(codes, scale, (1, group))
         fp8_launch.multiply(y.view(m, n), a, b, bias, batch_invariant)
 

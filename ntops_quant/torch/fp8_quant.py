@@ -64,7 +64,7 @@ def fp8_quant_per_tensor(
         maxima=_MOST_MAXIMA if scale is None else 0,
         fmt=fmt,
         half_away=rounding == "half_away",
-        native=target.native,
+        native=target.fp8_dot,
         **sizes,
     )(q=q.view(torch.uint8).view(-1, width), x=x, given=given, scale=result)
 
@@ -172,7 +172,7 @@ def fp8_quant_per_block(
         group=group,
         fmt=fmt,
         pow2=bool(pow2_scale),
-        native=target.native,
+        native=target.fp8_dot,
         **tuning.block_cast(_USUAL_HEIGHT if height == -1 else height, group)._asdict(),
     )(
         q=q.view(torch.uint8).view(-1, rows, width),
@@ -218,6 +218,7 @@ def cast_groups(
     up: torch.Tensor | None = None,
     bound: torch.Tensor | None = None,
     eps: float = 0.0,
+    leads: bool = False,
 ) -> None:
     """Fill `q` and `scale` from `x`, by a `rule` of the kernel. Nothing is checked."""
     if not runtime.computes(x):
@@ -230,12 +231,13 @@ def cast_groups(
     runtime.kernel(
         group_kernel.premake,
         target,
+        leads=leads,
         leading=x.ndim - 1,
         width=x.shape[-1],
         group=group,
         rule=rule,
         fmt=checks.FP8_FORMATS[q.dtype],
-        native=target.native,
+        native=target.fp8_dot,
         ptx=target.ptx,
         **tuning.cast(x.numel(), group, True)._asdict(),
     )(q=codes, x=x, up=ups[0] if ups else None, scales=factors, bound=bound, eps=eps)

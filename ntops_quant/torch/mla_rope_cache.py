@@ -68,7 +68,7 @@ def mla_rope_cache(
         page=kv_cache.shape[1],
         neox=bool(is_neox),
         layout=layout,
-        native=target.native,
+        native=target.fp8_dot,
         **tuning.mla_rope_cache(heads or 1)._asdict(),
     )(
         q=q_pe if heads else None,

@@ -164,7 +164,7 @@ class _Norm:
             gate_first=z is not None and not self.norm_before_gate,
             quant=quant,
             pow2=pow2,
-            native=target.native,
+            native=target.fp8_dot,
             **tuning.rms_norm_gated(self.group)._asdict(),
         )(
             y=views.rows(y),

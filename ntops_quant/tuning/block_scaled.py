@@ -3,11 +3,23 @@
 from typing import Any, NamedTuple
 
 from ntops_quant.runtime import Loop, Pipeline, Target
+from ntops_quant.tuning import stored
 from ntops_quant.tuning.routes import SumTiles
 from ntops_quant.tuning.sizes import cdiv, ceil_pow2
 
 SPLIT_SUM = SumTiles(512, warps=4)
 WIDEN = SumTiles(2048, warps=4)
+
+# The Hopper back end's tiles: warpgroups, steps in a stage, stages, and an H100's us for a step.
+_PIPELINES = {
+    (64, 32): (1, 4, 4, 0.12),
+    (64, 64): (1, 4, 3, 0.15),
+    (64, 128): (1, 2, 4, 0.25),
+    (128, 64): (2, 2, 4, 0.21),
+    (128, 128): (2, 2, 3, 0.34),
+    (192, 128): (3, 1, 4, 0.48),
+    (256, 128): (2, 1, 3, 0.64),
+}
 
 
 class Fp8Tiles(NamedTuple):
@@ -18,39 +30,96 @@ class Fp8Tiles(NamedTuple):
     warps: int = 4
     groups: int = 0  # The Hopper back end's warpgroups. With none, the Triton back end runs.
     steps: int = 1  # In a stage of the Hopper back end.
-    band: int = 1
+    band: int = 8
     swap: bool = False
-    widened: tuple[bool, bool] = False, False  # Which operands become fp16 ahead of the GEMM.
+    widened: bool = False  # Whether the operands become fp16 before the GEMM, and not in it.
+    ahead: bool = False
 
     def settings(self) -> dict[str, Any]:
         """Return what `runtime.kernel` takes for the pair and for the back ends."""
+        pipeline = Pipeline(self.groups, self.steps, self.stages, self.band)
+
         return {
             "block_m": self.block_m,
             "block_n": self.block_n,
             "splits": self.splits,
             "warps": self.warps,
             "stages": self.stages,
-            "schedule": Loop(self.swap, band=self.band),
-            "pipeline": Pipeline(self.groups, self.steps, self.stages, self.band)
-            if self.groups
-            else None,
+            "schedule": Loop(self.swap, band=self.band, ahead=self.ahead),
+            "pipeline": pipeline if self.groups else None,
+            "leads": self.splits > 1,
         }
 
 
 def fp8_block_gemm(
-    m: int, n: int, k: int, step: int, tma: bool, invariant: bool, target: Target, tall: int = 128
+    m: int, n: int, k: int, step: int, tall: int, tma: bool, invariant: bool, target: Target
 ) -> Fp8Tiles:
-    """Take the largest tile that still fills the GPU, and split K when even the smallest cannot.
+    """`tall` is the height of a block of weights, and `tma` says whether TMA can load the operands.
 
-    A row's bits depend on the kernel and the splits, so `invariant` keeps to one and to none.
+    A row's bits depend on the back end and the splits, so `invariant` keeps to one and to none.
     """
-    if tma and (m > 32 or invariant):
-        return Fp8Tiles(128, 128, 1, 5, groups=2, band=8)
+    if tma and (m > 32 or invariant or _streams(n, k, target)):
+        return _pipeline(m, n, cdiv(k, step), tall, invariant, target.processors)
 
+    if target.fp8_dot:
+        return _pointers(m, n, cdiv(k, step), invariant, target)
+
+    if invariant:
+        return Fp8Tiles(16, 64, 1, 1, swap=True, ahead=True)
+
+    return stored.winner(Fp8Tiles, target, m, n, k, step) or _portable(m, n, cdiv(k, step), target)
+
+
+def casts_inside(m: int, n: int, k: int, target: Target) -> bool:
+    """Each column of tiles repeats a cast inside the GEMM. A few cost less than a launch."""
+    few = cdiv(n, 64) * cdiv(k, 128) <= 28 * target.processors
+
+    return m <= 16 and few and not (target.tma and _streams(n, k, target))
+
+
+def _streams(n: int, k: int, target: Target) -> bool:
+    """Say whether one wave of long tiles fills the GPU. Then a pipeline suits few rows too."""
+    return k >= 4096 and 25 * target.processors <= n <= 64 * target.processors
+
+
+def _pipeline(m: int, n: int, steps: int, tall: int, invariant: bool, processors: int) -> Fp8Tiles:
+    """Take the tile and the splits for which the busiest SM ends first."""
+    m += -m % 64
+
+    def microseconds(choice: tuple[int, int, int]) -> float:
+        height, width, splits = choice
+        tiles = cdiv(m, height) * cdiv(n, width)
+        busiest = cdiv(tiles * splits, processors) * steps / splits * _PIPELINES[height, width][3]
+
+        # What is loaded from L2 costs power, and with it clock rate.
+        loading = tiles * steps * (height + width) / 3e5
+
+        return busiest + loading + (splits > 1) * (1.2 + splits * m * n / 2.5e5)
+
+    # Scales that differ within a tile take registers. A short K cannot hide the tallest one's stores.
+    choices = (
+        (height, width, splits)
+        for height, width in _PIPELINES
+        for splits in ((1,) if invariant else (1, 2, 4, 7, 8))
+        if steps % splits == 0
+        and (width <= 64 or tall % width == 0)
+        and (height < 256 or steps > 4)
+    )
+    height, width, splits = min(choices, key=microseconds)
+    groups, most, stages, _ = _PIPELINES[height, width]
+    each = 1 if tall % width else max(s for s in range(1, most + 1) if steps // splits % s == 0)
+
+    return Fp8Tiles(
+        height, width, splits, stages * most // each, 8 if groups > 1 else 4, groups, each
+    )
+
+
+def _pointers(m: int, n: int, steps: int, invariant: bool, target: Target) -> Fp8Tiles:
+    """The weights are the left operand. K is split when the tiles cannot fill the GPU."""
     block_m = min(max(ceil_pow2(m), 16), 64)
     tiles = cdiv(m, block_m) * cdiv(n, 64)
     fills = tiles >= 0.8 * target.processors
-    splits = 1 if fills or invariant else _splits(tiles, cdiv(k, step), target.processors)
+    splits = 1 if fills or invariant else _splits(2 * target.processors // tiles, steps)
 
     # The fewer programs share an SM, the further ahead each must load.
     stages = 10 if tiles * splits <= target.processors else 6 if splits > 1 else 4
@@ -59,13 +128,24 @@ def fp8_block_gemm(
     return Fp8Tiles(block_m, 64, splits, min(stages, room), band=1 if m <= 64 else 16, swap=True)
 
 
-def casts_inside(m: int, n: int, k: int, target: Target) -> bool:
-    """Each column of tiles repeats a cast inside the GEMM. A few cost less than a launch."""
-    return m <= 16 and cdiv(n, 64) * cdiv(k, 128) <= 28 * target.processors
+def _portable(m: int, n: int, steps: int, target: Target) -> Fp8Tiles:
+    """Each tile widens its operands again, so many rows have that done once, before the GEMM."""
+    if m > 192:
+        stages = min(target.shared_bytes // (2 * 256 * 129), 3)
+
+        if stages < 2:
+            return Fp8Tiles(128, 64, 1, 1, widened=True)
+
+        return Fp8Tiles(128, 128, 1, stages, warps=8, widened=True)
+
+    # Without asynchronous copies, it takes many programs to keep the memory busy.
+    block_m = min(max(ceil_pow2(m), 16), 64)
+    programs = (7 if m <= 16 else 4) * target.processors
+    splits = _splits(programs // (cdiv(m, block_m) * cdiv(n, 64)), steps)
+
+    return Fp8Tiles(block_m, 64, splits, 1, swap=m <= 16, ahead=True)
 
 
-def _splits(tiles: int, steps: int, processors: int) -> int:
-    """Aim at two programs an SM, and leave no split without work."""
-    splits = max(1, min(2 * processors // tiles, steps // 4, 16))
-
-    return cdiv(steps, cdiv(steps, splits))
+def _splits(wanted: int, steps: int) -> int:
+    """Give each split at least four steps, and leave none without work."""
+    return cdiv(steps, cdiv(steps, max(1, min(wanted, steps // 4, 16))))

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from ntops_quant.runtime import Loop, Target
+from ntops_quant.tuning import stored
 from ntops_quant.tuning.sizes import cdiv
 
 
@@ -14,13 +15,16 @@ class Mxfp4Tiles(NamedTuple):
     stages: int
     overlap: bool = True  # Whether a step's products run while its later weights are decoded.
     splits: int = 1
+    ahead: bool = False
 
     def settings(self) -> dict[str, Any]:
         """Return what `runtime.kernel` takes for the pair and for the back end."""
         settings = self._asdict()
 
         # The weights are the tensor core's left operand, so that they stay in registers.
-        schedule = Loop(True, settings.pop("heights"), settings.pop("overlap"))
+        schedule = Loop(
+            True, settings.pop("heights"), settings.pop("overlap"), ahead=settings.pop("ahead")
+        )
 
         return settings | {"most": self.heights[0], "schedule": schedule}
 
@@ -31,8 +35,13 @@ def mxfp4_grouped_gemm(
     """The tile's height follows the mean number of rows for an expert."""
     per_expert = rows / experts
 
-    if not (relative and target.fp8_dot):
+    if not relative:
         return Mxfp4Tiles((16 if per_expert <= 12 else 64,), 64, 64, warps=4, stages=2)
+
+    if not target.fp8_dot:
+        tuned = stored.winner(Mxfp4Tiles, target, rows, experts, n, k)
+
+        return tuned or _portable(per_expert, target)
 
     if per_expert <= 6:
         # The sum of the routes also adds up splits, which keep every SM loading for few routes.
@@ -56,3 +65,18 @@ def mxfp4_grouped_gemm(
         return Mxfp4Tiles(heights, 128, 64, warps=4, stages=4)
 
     return Mxfp4Tiles((144, 128, 64, 32), 128, 64, warps=4, stages=4)
+
+
+def _portable(per_expert: float, target: Target) -> Mxfp4Tiles:
+    """Each thread decodes one row of weights."""
+    heights = (
+        (16,)
+        if per_expert <= 8
+        else (32,)
+        if per_expert <= 24
+        else (64,)
+        if per_expert <= 56
+        else (128, 64)
+    )
+
+    return Mxfp4Tiles(heights, 128, 64, 128 // target.warp_size, 3, ahead=True)

@@ -75,7 +75,7 @@ def test_tile_rules(m, n, k, processors, expected, monkeypatch):
     monkeypatch.setattr(runtime, "target_of", lambda _: target)
     check(make(m, n, k, bias=randn(n, dtype=F32), out_dtype=F16))
 
-    if target.native:
+    if target.fp8_dot:
         tiles = tuning.fp8_block_gemm(m, n, k, 128, True, False, target)
         assert expected.items() <= tiles._asdict().items()
 

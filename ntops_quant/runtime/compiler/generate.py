@@ -20,22 +20,30 @@ from ninetoothed.language import attribute, call
 from ntops_quant.runtime.compiler.front import Program, names
 from ntops_quant.runtime.compiler.hoist import hoist
 from ntops_quant.runtime.compiler.masks import simplify_masks
+from ntops_quant.runtime.target import Target
 
 # A dependent launch may start while the last kernel drains, so each program first waits for it.
-_DEPENDENT_LAUNCH = "triton.language.extra.cuda.gdc_wait()"
+_WAIT = "triton.language.extra.cuda.gdc_wait()"
+_LEAD = "triton.language.extra.cuda.gdc_launch_dependents()"
+
+
+def prologue(target: Target, leads: bool) -> str:
+    """Return what a kernel does before its application."""
+    return "\n".join([_WAIT, _LEAD][: 1 + leads]) * target.dependent_launch
 
 
 def generate(
-    program: Program, warps: int, stages: int, dependent_launch: bool, lowered: str | None = None
+    program: Program, warps: int, stages: int, first: str, lowered: str | None = None
 ) -> str:
     """Return a module that defines the Triton kernel and its caller `launch_<name>`.
 
-    `lowered` is a body whose tiles are already loads and stores, in place of the program's own.
+    The kernel runs the statements `first`, then the program's body or, in its place, a `lowered`
+    one whose tiles are already loads and stores.
     """
     tree = ast.parse(f"{program.imports}\ndef {program.name}(): pass")
     tree.body[-1].body = ast.parse(lowered or program.body).body  # type: ignore[attr-defined]
     generator = Generator(program)
-    generator.prologue = _DEPENDENT_LAUNCH * dependent_launch
+    generator.prologue = first
     generator._num_warps, generator._num_stages = warps, stages
 
     if lowered:

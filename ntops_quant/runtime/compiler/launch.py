@@ -12,7 +12,7 @@ from ntops_quant.language import Pair
 from ntops_quant.runtime import mode
 from ntops_quant.runtime.compiler import front, hopper, interpreter, offline, storage, triton_loop
 from ntops_quant.runtime.compiler.front import Program
-from ntops_quant.runtime.compiler.generate import execute, generate
+from ntops_quant.runtime.compiler.generate import execute, generate, prologue
 from ntops_quant.runtime.compiler.hopper import assembler
 from ntops_quant.runtime.compiler.schedules import Loop, Pipeline
 from ntops_quant.runtime.dispatch.launcher import launch
@@ -33,6 +33,7 @@ def kernel(
     stages: int = 1,
     schedule: Loop = Loop(),  # noqa: B008
     pipeline: Pipeline | None = None,
+    leads: bool = False,
     **options: Hashable,
 ) -> Callable[..., None]:
     """Return the launch of `premake(**options)`, which builds each variant when it first meets it.
@@ -40,6 +41,9 @@ def kernel(
     It takes the pair's parameters by name, less its constants, and runs on their device. It checks
     nothing: that is the wrapper's job. With a `pipeline`, the Hopper back end takes the launches
     that it can; the other settings are for the Triton back end, which takes the rest.
+
+    A kernel that `leads` lets the next one onto the GPU at once, where that sets up and waits. This
+    hides a launch, but the waiting programs take room, and may crowd onto a few SMs.
     """
     warps = min(warps, target.most_warps)
 
@@ -47,13 +51,13 @@ def kernel(
     def variant(absent: frozenset[str]) -> tuple[Program, hopper.Kernel | None]:
         program = front.read(premake(**options), premake.__module__.rpartition(".")[2], absent)
 
-        return program, hopper.Kernel.of(program, pipeline, target) if pipeline else None
+        return program, hopper.Kernel.of(program, pipeline, target, leads) if pipeline else None
 
     @functools.cache
     def by_triton(absent: frozenset[str]) -> Callable[..., None]:
         program = variant(absent)[0]
         body = triton_loop.lower(program, schedule, stages, target)
-        module = execute(generate(program, warps, stages, target.dependent_launch, body))
+        module = execute(generate(program, warps, stages, prologue(target, leads), body))
         module[program.name] = _Dispatcher(module[program.name], target, program)
 
         return module[f"launch_{program.name}"]

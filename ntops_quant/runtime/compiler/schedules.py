@@ -10,6 +10,7 @@ class Loop(NamedTuple):
     heights: tuple[int, ...] = ()  # A tile of a segment takes the lowest that holds its rows.
     overlap: bool = True  # Whether a step's products run while its later operands are decoded.
     band: int = 1  # The rows of the grid that the tiles go across at a time.
+    ahead: bool = False  # Load the tiles of computed operands a step early, into registers.
 
 
 class Pipeline(NamedTuple):

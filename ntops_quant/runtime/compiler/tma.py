@@ -1,19 +1,14 @@
-"""Host-made descriptors for Hopper's tensor memory accelerator (TMA)."""
-
-from typing import Any
+"""What Hopper's tensor memory accelerator (TMA) asks of a tensor."""
 
 import torch
 
 
-def fits_descriptor(matrix: torch.Tensor) -> bool:
+def fits_descriptor(tensor: torch.Tensor, dims: tuple[int, int] = (0, 1)) -> bool:
     """TMA takes contiguous rows that each start on a 16-byte boundary."""
-    pitch = matrix.stride(0) * matrix.itemsize
+    pitch = tensor.stride(dims[0]) * tensor.itemsize
 
-    return matrix.stride(1) == 1 and pitch > 0 and pitch % 16 == matrix.data_ptr() % 16 == 0
-
-
-def descriptor(matrix: torch.Tensor, tile: tuple[int, int]) -> Any:
-    """Describe the tiles of `matrix`; what lies outside it loads as zeros."""
-    from triton.tools.tensor_descriptor import TensorDescriptor  # Older releases lack it.
-
-    return TensorDescriptor.from_tensor(matrix, list(tile))
+    return (
+        tensor.stride(dims[1]) == 1
+        and pitch % 16 == tensor.data_ptr() % 16 == 0
+        and min(pitch, tensor.numel()) > 0
+    )

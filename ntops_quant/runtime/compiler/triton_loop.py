@@ -2,11 +2,12 @@
 
 import ast
 import textwrap
+from collections.abc import Callable
 
 from ntops_quant.language.indices import FILLED, ONCE
 from ntops_quant.runtime.compat import TRITON
 from ntops_quant.runtime.compiler import device, product_loop, tiles
-from ntops_quant.runtime.compiler.front import NTL, Program, called, parse
+from ntops_quant.runtime.compiler.front import NTL, Program, called, names, parse
 from ntops_quant.runtime.compiler.product_loop import ProductLoop, tile_read, transposed
 from ntops_quant.runtime.compiler.schedules import Loop
 from ntops_quant.runtime.compiler.tiles import Part, Place
@@ -80,31 +81,59 @@ class _Writer:
         # Naming the stages here makes Triton prefetch the factor's tiles along with the operands.
         stages = f", num_stages={self._stages}" * (loop.factor is not None)
 
+        ahead: dict[str, str] = {}
+        step = self._step(totals, parts, ahead)
+
+        def loads(at: str) -> list[str]:
+            counter = {loop.counter: at}
+
+            return [f"{name}_next = {tiles.substituted(x, counter)}" for x, name in ahead.items()]
+
+        step[:0] = (
+            *(f"{name} = {name}_next" for name in ahead.values()),
+            *loads(f"{NTL}.minimum({loop.counter} + 1, {loop.steps - 1})"),
+        )
+
         return [
             *(f"_ = {text}" for text in early),
+            *loads(f"{NTL}.full((), 0, {NTL}.int32)"),
             *(
                 f"{t} = {NTL}.zeros({s}, {NTL}.float32)"
                 for t, s in zip(totals, shapes, strict=True)
             ),
             f"for {loop.counter} in {NTL}.range({loop.steps}{stages}):",
-            *(f"    {line}" for line in self._step(totals, parts)),
+            *(f"    {line}" for line in step),
             *epilogue,
         ]
 
-    def _step(self, totals: list[str], parts: list[Part] | list[None]) -> list[str]:
+    def _step(
+        self, totals: list[str], parts: list[Part] | list[None], ahead: dict[str, str]
+    ) -> list[str]:
+        """`ahead` collects the loads that are to run a step early, with their results' names."""
         loop, swap, ptx = self._loop, self._schedule.swap, self._target.ptx
+
+        def early(where: Place) -> str:
+            if not self._schedule.ahead or loop.counter not in names(
+                parse(self._tiles.load(where))
+            ):
+                return self._tiles.read(where)
+
+            name = ahead.setdefault(self._tiles.load(where), f"ninetoothed_ahead_{len(ahead)}")
+
+            return self._tiles.widened(where, name)
+
         lines = [f"{_DEVICE}.begin_step()"] * (
             self._in_registers and ptx and self._schedule.overlap
         )
-        lines += (self._tiles.lower(statement, None) for statement in loop.step)
+        lines += (self._tiles.lower(statement, None, early) for statement in loop.step)
 
         for i, (total, part) in enumerate(zip(totals, parts, strict=True)):
             left = f"ninetoothed_left_{i}"
-            lines += [f"{left} = {self._operand(loop.left, part)}"]
+            lines += [f"{left} = {self._operand(loop.left, part, early)}"]
 
             if i == 0:
                 right = transposed(loop.right) if swap else loop.right
-                lines += [f"{_RIGHT} = {self._operand(right, None)}"]
+                lines += [f"{_RIGHT} = {self._operand(right, None, early)}"]
 
             operands = f"{_RIGHT}, {NTL}.trans({left})" if swap else f"{left}, {_RIGHT}"
             lines += [f"{total} = {self._added(total, operands, part)}"]
@@ -142,12 +171,14 @@ class _Writer:
 
         return self._tiles.read(where._replace(offsets=offsets)) + "[:, None]"
 
-    def _operand(self, node: ast.expr, part: Part | None) -> str:
+    def _operand(self, node: ast.expr, part: Part | None, early: Callable[[Place], str]) -> str:
         """An operand is loaded as it is stored, and the tensor core transposes it."""
-        if called(node) == f"{NTL}.trans":
-            return f"{NTL}.trans({self._tiles.lower(transposed(node), part)})"
+        read = None if self._is_plain_load(node) else early
 
-        return self._tiles.lower(node, part)
+        if called(node) == f"{NTL}.trans":
+            return f"{NTL}.trans({self._tiles.lower(transposed(node), part, read)})"
+
+        return self._tiles.lower(node, part, read)
 
     def _is_plain_load(self, node: ast.expr) -> bool:
         read = tile_read(node, self._program)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from ninetoothed.torchifier import Torchifier
 
-from ntops_quant.runtime.compat import TRITON
 from ntops_quant.runtime.compiler.front import Program, parse
 from ntops_quant.runtime.compiler.generate import execute
 from ntops_quant.runtime.compiler.hopper import assembler, form, source
@@ -19,8 +18,6 @@ from ntops_quant.runtime.compiler.hopper.source import Variant, slab
 from ntops_quant.runtime.compiler.schedules import Pipeline
 from ntops_quant.runtime.target import Target
 
-# Gluon still changes from release to release. These are the ones that the kernels are tested on.
-_TRITONS = (3, 6), (3, 8)
 _OPERANDS = {torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16, torch.float16}
 _RESULTS = {torch.bfloat16, torch.float16, torch.float32}
 _SPARE_BYTES = 1024  # Of shared memory, for the barriers and the warps' arguments.
@@ -33,23 +30,21 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
 
-def serves(target: Target) -> bool:
-    return target.tma and target.ptx and _TRITONS[0] <= TRITON <= _TRITONS[1]
-
-
 class Kernel:
     """One pair under one schedule."""
 
-    def __init__(self, found: Form, schedule: Pipeline, target: Target) -> None:
+    def __init__(self, found: Form, schedule: Pipeline, target: Target, leads: bool) -> None:
         self._form, self._schedule, self._target = found, schedule, target
+        self._leads = leads
         self._built: dict[Variant, tuple[Any, list[str]]] = {}
 
     @staticmethod
-    def of(program: Program, schedule: Pipeline, target: Target) -> "Kernel | None":
+    def of(program: Program, schedule: Pipeline, target: Target, leads: bool) -> "Kernel | None":
         """Return None for a pair or a Triton that this back end cannot take."""
-        found = form.of(program, schedule.groups, schedule.steps) if serves(target) else None
+        serves = target.tma and target.ptx
+        found = form.of(program, schedule.groups, schedule.steps) if serves else None
 
-        return Kernel(found, schedule, target) if found else None
+        return Kernel(found, schedule, target, leads) if found else None
 
     def prepare(self, arguments: Mapping[str, Any]) -> Launch | None:
         """Return None for tensors that this back end cannot take."""
@@ -59,7 +54,7 @@ class Kernel:
         found, height = self._form, self._form.loop.height
 
         if variant not in self._built:
-            text, parameters = source.write(found, variant, assembler.tag())
+            text, parameters = source.write(found, variant, assembler.tag(), self._leads)
             self._built[variant] = execute(text)[found.program.name], parameters
 
         boxes = {
@@ -76,9 +71,12 @@ class Kernel:
         made["nq_tiles"] = count
         function, parameters = self._built[variant]
 
+        # Programs with equal shares end together. A last few alone could not keep the memory busy.
+        waves = -(-count // self._target.processors)
+
         return Launch(
             function,
-            (min(count, self._target.processors),),
+            (-(-count // waves),),
             [made[name] if name in made else _evaluate(name, arguments) for name in parameters],
             {"num_warps": 4, "maxnreg": source.REGISTERS[self._schedule.groups][0]},
         )

@@ -8,6 +8,7 @@ import torch
 from ntops_quant.runtime.compiler import masks
 from ntops_quant.runtime.compiler.front import names, parse
 from ntops_quant.runtime.compiler.tiles import LANE, Place, substituted
+from ntops_quant.runtime.compiler.tma import fits_descriptor
 
 _LANES = {f"{LANE}0", f"{LANE}1"}
 _OUTSIDE = 1 << 30  # TMA reads zeros there, and writes nothing.
@@ -28,14 +29,7 @@ class Box(NamedTuple):
         return f"[{outer}, {inner}]"
 
     def fits(self, tensor: torch.Tensor) -> bool:
-        """TMA takes contiguous rows that each start on a 16-byte boundary."""
-        pitch = tensor.stride(self.dims[0]) * tensor.itemsize
-
-        return (
-            tensor.stride(self.dims[1]) == 1
-            and pitch % 16 == tensor.data_ptr() % 16 == 0
-            and min(pitch, tensor.numel()) > 0
-        )
+        return fits_descriptor(tensor, self.dims)
 
 
 def box(where: Place, contiguous: int) -> Box | None:

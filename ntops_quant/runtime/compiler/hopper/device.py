@@ -19,7 +19,9 @@ def ring(source: tma.tensor_descriptor, slots: gl.constexpr) -> gl.shared_memory
 
 
 @gluon.jit
-def as_vectors(slots: gl.shared_memory_descriptor, count: gl.constexpr, size: gl.constexpr) -> gl.shared_memory_descriptor:
+def as_vectors(
+    slots: gl.shared_memory_descriptor, count: gl.constexpr, size: gl.constexpr
+) -> gl.shared_memory_descriptor:
     return slots._reinterpret(slots.dtype, [count, size], gl.NVMMASharedLayout(0, 32, rank=1))
 
 
@@ -82,7 +84,13 @@ def add(total: gl.tensor, product: gl.tensor, factor: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def store(output: tma.tensor_descriptor, at: gl.tuple, buffer: gl.shared_memory_descriptor, value: gl.tensor, like: gl.tensor) -> None:
+def store(
+    output: tma.tensor_descriptor,
+    at: gl.tuple,
+    buffer: gl.shared_memory_descriptor,
+    value: gl.tensor,
+    like: gl.tensor,
+) -> None:
     """Write `value` by TMA. A buffer of half its width leaves room for one more stage."""
     width: gl.constexpr = output.block_shape[1]
     value, _ = gl.broadcast(gl.to_tensor(value), like)

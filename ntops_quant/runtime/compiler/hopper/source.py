@@ -2,7 +2,7 @@
 
 One warp loads by TMA into a ring of stages. Each of the warpgroups waits for a stage, multiplies its
 own parts of 64 rows by asynchronous `wgmma`, and hands the stage back. While one applies the
-factor, another's product runs. Each program stays on its SM and takes every so manieth tile.
+factor, another's product runs. Each program stays on its SM and takes one tile after another.
 """
 
 import ast
@@ -45,13 +45,14 @@ def slab(rows: int) -> int:
     return rows & -rows
 
 
-def write(form: Form, variant: Variant, tag: str) -> tuple[str, list[str]]:
+def write(form: Form, variant: Variant, tag: str, leads: bool) -> tuple[str, list[str]]:
     """Return a module with the kernel, and the names of the kernel's parameters."""
-    return _Writer(form, variant).module(tag)
+    return _Writer(form, variant, leads).module(tag)
 
 
 class _Writer:
-    def __init__(self, form: Form, variant: Variant) -> None:
+    def __init__(self, form: Form, variant: Variant, leads: bool) -> None:
+        self._leads = leads
         self._form, self._variant, self._loop = form, variant, form.loop
         self._groups, self._steps, self._stages, self._band = variant.schedule
         self._turns = form.loop.steps // self._steps
@@ -250,6 +251,7 @@ class _Writer:
 
         return [
             "nq_device.assembly('griddepcontrol.wait;')",  # For the kernel before this one.
+            *["nq_device.assembly('griddepcontrol.launch_dependents;')"] * self._leads,
             "nq_stage, nq_phase = 0, 0",
             "for nq_tile in range(gl.program_id(0), nq_tiles, gl.num_programs(0)):",
             _indented([*lines, body]),
