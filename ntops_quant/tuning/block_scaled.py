@@ -65,7 +65,7 @@ def fp8_block_gemm(
         return _pointers(m, n, cdiv(k, step), invariant, target)
 
     if invariant:
-        return Fp8Tiles(16, 64, 1, 1, swap=True, ahead=True)
+        return Fp8Tiles(_height(m), 64, 1, 1, swap=True, ahead=True)
 
     return stored.winner(Fp8Tiles, target, m, n, k, step) or _portable(m, n, cdiv(k, step), target)
 
@@ -116,7 +116,7 @@ def _pipeline(m: int, n: int, steps: int, tall: int, invariant: bool, processors
 
 def _pointers(m: int, n: int, steps: int, invariant: bool, target: Target) -> Fp8Tiles:
     """The weights are the left operand. K is split when the tiles cannot fill the GPU."""
-    block_m = min(max(ceil_pow2(m), 16), 64)
+    block_m = _height(m)
     tiles = cdiv(m, block_m) * cdiv(n, 64)
     fills = tiles >= 0.8 * target.processors
     splits = 1 if fills or invariant else _splits(2 * target.processors // tiles, steps)
@@ -139,11 +139,15 @@ def _portable(m: int, n: int, steps: int, target: Target) -> Fp8Tiles:
         return Fp8Tiles(128, 128, 1, stages, warps=8, widened=True)
 
     # Without asynchronous copies, it takes many programs to keep the memory busy.
-    block_m = min(max(ceil_pow2(m), 16), 64)
+    block_m = _height(m)
     programs = (7 if m <= 16 else 4) * target.processors
     splits = _splits(programs // (cdiv(m, block_m) * cdiv(n, 64)), steps)
 
     return Fp8Tiles(block_m, 64, splits, 1, swap=m <= 16, ahead=True)
+
+
+def _height(m: int) -> int:
+    return min(max(ceil_pow2(m), 16), 64)
 
 
 def _splits(wanted: int, steps: int) -> int:
