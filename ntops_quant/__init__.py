@@ -5,6 +5,7 @@ from ntops_quant.torch.e5m6 import e5m6_decode, e5m6_encode
 from ntops_quant.torch.fake_quant import fake_quant, fake_quant_fp8
 from ntops_quant.torch.fp8_block_gemm import fp8_block_gemm
 from ntops_quant.torch.fp8_dequant import fp8_dequant
+from ntops_quant.torch.fp8_experts import fp8_grouped_gemm, fp8_moe
 from ntops_quant.torch.fp8_linear import fp8_linear
 from ntops_quant.torch.fp8_quant import (
     fp8_quant_per_block,
@@ -14,6 +15,8 @@ from ntops_quant.torch.fp8_quant import (
     silu_mul_fp8,
 )
 from ntops_quant.torch.int4 import int4_dequant, int4_quant
+from ntops_quant.torch.int4_gemm import int4_grouped_gemm, int4_linear, int4_moe
+from ntops_quant.torch.int4_weight import Int4Weight, pack_int4_weight, unpack_int4_weight
 from ntops_quant.torch.mla_rope_cache import mla_rope_cache
 from ntops_quant.torch.mxfp4 import mxfp4_dequant, mxfp4_quant
 from ntops_quant.torch.mxfp4_grouped_gemm import mxfp4_grouped_gemm
@@ -22,6 +25,7 @@ from ntops_quant.torch.mxfp4_weight import Mxfp4Weight, pack_mxfp4_weight, unpac
 from ntops_quant.torch.rms_norm_gated import rms_norm_gated, rms_norm_gated_fp8
 
 __all__ = [
+    "Int4Weight",
     "Mxfp4Weight",
     "e5m6_decode",
     "e5m6_encode",
@@ -29,22 +33,29 @@ __all__ = [
     "fake_quant_fp8",
     "fp8_block_gemm",
     "fp8_dequant",
+    "fp8_grouped_gemm",
     "fp8_linear",
+    "fp8_moe",
     "fp8_quant_per_block",
     "fp8_quant_per_group",
     "fp8_quant_per_tensor",
     "fp8_quant_per_token",
     "int4_dequant",
+    "int4_grouped_gemm",
+    "int4_linear",
+    "int4_moe",
     "int4_quant",
     "mla_rope_cache",
     "mxfp4_dequant",
     "mxfp4_grouped_gemm",
     "mxfp4_moe",
     "mxfp4_quant",
+    "pack_int4_weight",
     "pack_mxfp4_weight",
     "rms_norm_gated",
     "rms_norm_gated_fp8",
     "silu_mul_fp8",
+    "unpack_int4_weight",
     "unpack_mxfp4_weight",
     "warm_up",
 ]

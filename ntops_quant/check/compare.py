@@ -8,12 +8,19 @@ import torch
 from ntops_quant import reference
 from ntops_quant.check import samples
 
-_EXPERTS = ("mxfp4_grouped_gemm", "mxfp4_moe")
+_EXPERTS = (
+    "mxfp4_grouped_gemm",
+    "mxfp4_moe",
+    "int4_grouped_gemm",
+    "int4_moe",
+    "fp8_grouped_gemm",
+    "fp8_moe",
+)
 _PRODUCTS = ("fp8_block_gemm", "fp8_linear")
 _FUSED = ("rms_norm_gated", "rms_norm_gated_fp8", "silu_mul_fp8", "mla_rope_cache")
 
 # Their sums may be reordered or fused, or their exponential is approximate. The rest are exact.
-_ROUNDED = (*_EXPERTS, *_PRODUCTS, *_FUSED)
+_ROUNDED = (*_EXPERTS, *_PRODUCTS, *_FUSED, "int4_linear")
 
 
 def variants(name: str, gpu: bool) -> list[dict[str, Any]]:
@@ -30,6 +37,9 @@ def variants(name: str, gpu: bool) -> list[dict[str, Any]]:
         counts = (1, 16, 300) if name == "fp8_block_gemm" else (3, 300)
 
         return [{"rows": m, "fmt": fmt, "n": 264} for fmt in ("e4m3", "e5m2") for m in counts]
+
+    if name == "int4_linear":
+        return [{"rows": rows, "n": 200} for rows in (1, 300)]
 
     both = "fmt" in samples.make(name).fixed or name == "fp8_dequant"
 

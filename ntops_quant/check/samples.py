@@ -19,6 +19,14 @@ class Checkpoint(NamedTuple):
     scales: torch.Tensor
 
 
+class Int4Checkpoint(NamedTuple):
+    """INT4 weights as the reference takes them."""
+
+    packed: torch.Tensor
+    scales: torch.Tensor
+    zeros: torch.Tensor | None
+
+
 class Call(NamedTuple):
     name: str
     by_row: dict[str, Any]  # The tensors that have a row for each token.
@@ -47,6 +55,9 @@ class Call(NamedTuple):
             if isinstance(value, Checkpoint):
                 return ntops_quant.pack_mxfp4_weight(*map(moved, value))
 
+            if isinstance(value, Int4Checkpoint):
+                return ntops_quant.pack_int4_weight(*map(moved, value), layout="compressed-tensors")
+
             return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
 
         by_row, fixed = (
@@ -72,15 +83,45 @@ def make(name: str, rows: int = 3, *, experts: int = 2, fmt: str = "e4m3", n: in
             },
         ),
         "mxfp4_moe": lambda: (
-            {
-                "x": _randn(rows, 64),
-                "topk_ids": torch.randint(experts, (rows, 2)),
-                "topk_weights": _scales(rows, 2),
-            },
+            _routed(rows, 64, experts),
             {
                 "gate_up": _weight(experts, 64, 64),
                 "down": _weight(experts, 64, 32),
                 "down_bias": _randn(experts, 64),
+            },
+        ),
+        "int4_linear": lambda: (
+            {"x": x},
+            {"weight": _int4(n, WIDTH, zeros=True), "bias": _randn(n)},
+        ),
+        "int4_grouped_gemm": lambda: (
+            {"x": x},
+            {
+                "weight": _int4(experts, n, WIDTH),
+                "offs": _ends(rows, experts),
+                "bias": _randn(experts, n),
+            },
+        ),
+        "int4_moe": lambda: (
+            _routed(rows, 64, experts),
+            {"gate_up": _int4(experts, 64, 64), "down": _int4(experts, 64, 32, zeros=True)},
+        ),
+        "fp8_grouped_gemm": lambda: (
+            {"a": codes, "scale_a": _scales(rows, 2)},
+            {
+                "b": _randn(experts, n, WIDTH, dtype=b.dtype),
+                "scale_b": _scales(experts, *b_scales.shape),
+                "offs": _ends(rows, experts),
+                "bias": _randn(experts, n),
+            },
+        ),
+        "fp8_moe": lambda: (
+            _routed(rows, 128, experts),
+            {
+                "gate_up": _randn(experts, 256, 128, dtype=b.dtype),
+                "down": _randn(experts, 128, 128, dtype=b.dtype),
+                "gate_up_scale": _scales(experts, 2, 1) / 16,
+                "down_scale": _scales(experts, 1, 1),
             },
         ),
         "fp8_block_gemm": lambda: (
@@ -147,6 +188,20 @@ def _weight(experts: int, n: int, k: int) -> Checkpoint:
     return Checkpoint(
         _bytes(experts, n, k // 32, 16), _bytes(experts, n, k // 32, low=118, high=126)
     )
+
+
+def _int4(*shape: int, zeros: bool = False) -> Int4Checkpoint:
+    *experts, n, k = shape
+    points = _bytes(*experts, -(-n // 8), k // 8).view(torch.int32) if zeros else None
+    scales = (_scales(*experts, n, k // 32) / 32).bfloat16()
+
+    return Int4Checkpoint(_bytes(*experts, n, k // 2).view(torch.int32), scales, points)
+
+
+def _routed(rows: int, hidden: int, experts: int) -> dict[str, torch.Tensor]:
+    ids = torch.randint(experts, (rows, 2))
+
+    return {"x": _randn(rows, hidden), "topk_ids": ids, "topk_weights": _scales(rows, 2)}
 
 
 def _ends(rows: int, experts: int) -> torch.Tensor:

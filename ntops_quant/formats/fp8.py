@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from ntops_quant.formats import scaling
+from ntops_quant.language import rowwise
 
 
 @triton.jit
@@ -106,13 +107,24 @@ def widen_operand(codes: tl.tensor, fmt: tl.constexpr) -> tl.tensor:
     return tl.reshape(flat, codes.shape)
 
 
+@rowwise
+@triton.jit
+def cast_rows(
+    values: tl.tensor, dtype: tl.constexpr, pow2: tl.constexpr, native: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Cast each row of a tile, once rounded to `dtype`, to e4m3. Return bytes, and a column of scales."""
+    values = values.to(dtype)
+    scales = fp8_scale(scaling.amax(values), 1e-10, "e4m3", pow2)[:, None]
+
+    return quantize_fp8(values, scales, True, "e4m3", native), scales
+
+
 @triton.jit
 def cast_operand(
     values: tl.tensor, pow2: tl.constexpr, native: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Cast each row of a tile to e4m3. Return the tile, ready for a `dot`, and the rows' scales."""
-    scales = fp8_scale(scaling.amax(values), 1e-10, "e4m3", pow2)
-    codes = quantize_fp8(values, scales[:, None], True, "e4m3", native)
+    """This is `cast_rows`, with the codes ready for a `dot`."""
+    codes, scales = cast_rows(values, values.dtype, pow2, native)
 
     return codes.to(tl.float8e4nv, bitcast=True) if native else widen_operand(codes, "e4m3"), scales
 

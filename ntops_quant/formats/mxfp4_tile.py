@@ -1,15 +1,11 @@
-"""Device functions that decode a tile of packed MXFP4 weights; `mxfp4_layout.py` packs it.
-
-All reshapes and permutations here only rename registers: the packed order is the order in which
-`wgmma` wants its left operand. Axes are named as in the packer.
-"""
+"""Device functions that decode a tile of packed MXFP4 weights. Axes are named as in `runs.py`."""
 
 import functools
 
 import triton
 import triton.language as tl
 
-from ntops_quant.formats import scaling
+from ntops_quant.formats import run_tiles, scaling
 from ntops_quant.formats.weights import WeightFormat
 from ntops_quant.language import rowwise
 
@@ -18,19 +14,24 @@ from ntops_quant.language import rowwise
 def weight_format(dtype: str | None, ptx: bool, free_joins: bool) -> WeightFormat:
     """Decode to "bfloat16" or "float16" or, for scales that spread too wide for those, to fp32."""
     if dtype is None:
-        return WeightFormat(128, 8, decode_absolute, None, scaling.widen)
+        return WeightFormat("mxfp4", 64, 8, decode_absolute, None, scaling.widen)
 
     if free_joins:
         decode = functools.partial(decode_relative, dtype=getattr(tl, dtype), ptx=ptx)
     else:
         decode = functools.partial(decode_by_shifts, dtype=getattr(tl, dtype))
 
-    return WeightFormat(128, 8, decode, rescale, None)
+    return WeightFormat("mxfp4", 64, 8, decode, rescale)
 
 
 @triton.jit
 def decode_relative(
-    words: tl.tensor, scales: tl.tensor, tops: tl.tensor, dtype: tl.constexpr, ptx: tl.constexpr
+    words: tl.tensor,
+    scales: tl.tensor,
+    zeros: None,
+    tops: tl.tensor,
+    dtype: tl.constexpr,
+    ptx: tl.constexpr,
 ) -> tl.tensor:
     """Return the `[rows, K]` weights in `dtype`, each row divided by 2^(its top byte - 128)."""
     pairs = _pairs(words)
@@ -39,28 +40,22 @@ def decode_relative(
         factors = scaling.decode_e8m0(_plain_scale_bytes(scales)) * 2.0**-126
         values = (_codes(pairs) * factors[:, :, :, :, None]).to(dtype)
     elif dtype == tl.bfloat16:
-        values = _multiply(pairs, _scale_bytes(scales, 7), "bf16x2", dtype)
+        values = _multiply(pairs, _scale_bytes(scales, 7), dtype)
     else:
         factors = tl.maximum(_scale_bytes(scales, 0) - 224, 0) << 10
-        values = _multiply(_as_fp16(pairs), factors, "f16x2", dtype)
+        values = _multiply(_as_fp16(pairs), factors, dtype)
 
-    return _as_matrix(values)
+    return run_tiles.as_matrix(values)
 
 
 @triton.jit
 def decode_by_shifts(
-    words: tl.tensor, scales: tl.tensor, tops: tl.tensor, dtype: tl.constexpr
+    words: tl.tensor, scales: tl.tensor, zeros: None, tops: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
-    """This is `decode_relative` for a Triton that moves each join through shared memory.
-
-    The axes are `[group, pair, lane, value, row]`. Threads lie along the last ones, so each keeps
-    its words and opens them in place.
-    """
+    """This is `decode_relative` without joins, on the axes of `run_tiles.rows_last`."""
     groups: tl.constexpr = words.shape[0] * 2
     slabs: tl.constexpr = words.shape[1] * words.shape[2] // 128
-    word = tl.reshape(words.to(tl.uint32, bitcast=True), (groups // 2, slabs, 8, 4, 2, 2))
-    word = tl.reshape(tl.permute(word, (0, 5, 3, 1, 4, 2)), (groups, 1, 4, 1, slabs * 16))
-    first, second, third, fourth = _opened(word)
+    first, second, third, fourth = _opened(run_tiles.rows_last(words))
     pair = tl.arange(0, 4)[None, :, None, None, None]
     pairs = tl.where(pair < 2, tl.where(pair < 1, first, second), tl.where(pair < 3, third, fourth))
     bits = _as_fp16(pairs) >> tl.arange(0, 2)[None, None, None, :, None] * 16
@@ -86,28 +81,20 @@ def rescale(sums: tl.tensor, tops: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode_absolute(words: tl.tensor, scales: tl.tensor, tops: tl.tensor) -> tl.tensor:
+def decode_absolute(words: tl.tensor, scales: tl.tensor, zeros: None, tops: tl.tensor) -> tl.tensor:
     """Return the `[rows, K]` weights in fp32, whatever their scales."""
     top = tl.reshape(tops, (tops.shape[1], 1, 1, 1)).to(tl.int32)
     byte = (_plain_scale_bytes(scales) + top - 254) & 255
 
-    return _as_matrix(_codes(_pairs(words)) * scaling.decode_e8m0(byte)[:, :, :, :, None])
+    return run_tiles.as_matrix(_codes(_pairs(words)) * scaling.decode_e8m0(byte)[:, :, :, :, None])
 
 
 @triton.jit
 def _pairs(words: tl.tensor) -> tl.tensor:
     """Return `[row, group, pair, lane]`: two bf16 in 32 bits, each worth code * 2^-126."""
-    chunks: tl.constexpr = words.shape[0]
-    rows: tl.constexpr = words.shape[1] * words.shape[2] // 8
+    first, second, third, fourth = _opened(run_tiles.by_row(words))
 
-    # From [chunk, slab, line, lane, half, group].
-    word = tl.reshape(words.to(tl.uint32, bitcast=True), (chunks, rows // 16, 8, 4, 2, 2))
-    word = tl.reshape(tl.permute(word, (1, 4, 2, 0, 5, 3)), (rows, chunks * 2, 4))
-
-    first, second, third, fourth = _opened(word)
-    pairs = tl.join(tl.join(first, second), tl.join(third, fourth))
-
-    return tl.reshape(tl.permute(pairs, (0, 1, 4, 3, 2)), (rows, chunks * 2, 4, 4))
+    return run_tiles.joined(first, second, third, fourth)
 
 
 @triton.jit
@@ -146,20 +133,8 @@ def _plain_scale_bytes(scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _multiply(
-    pairs: tl.tensor, factors: tl.tensor, kind: tl.constexpr, dtype: tl.constexpr
-) -> tl.tensor:
-    """Multiply both halves of each pair by the 16-bit float whose bits are `factors`."""
-    low, high = tl.inline_asm_elementwise(
-        "{.reg .b32 p; mov.b32 p, {$3, $3}; mul." + kind + " p, $2, p; mov.b32 {$0, $1}, p;}",
-        "=h,=h,r,h",
-        [pairs, factors.to(tl.int16)],
-        (tl.int16, tl.int16),
-        is_pure=True,
-        pack=1,
-    )
-
-    return tl.join(low, high).to(dtype, bitcast=True)
+def _multiply(pairs: tl.tensor, factors: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return run_tiles.sides(run_tiles.packed(pairs, factors, "mul", dtype), dtype)
 
 
 @triton.jit
@@ -175,8 +150,3 @@ def _codes(pairs: tl.tensor) -> tl.tensor:
     halves = tl.join(bits.to(tl.uint16), (bits >> 16).to(tl.uint16))
 
     return halves.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
-
-
-@triton.jit
-def _as_matrix(values: tl.tensor) -> tl.tensor:
-    return tl.reshape(values, (values.shape[0], values.shape[1] * 32))

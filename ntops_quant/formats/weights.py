@@ -6,10 +6,15 @@ from ntops_quant.language.functions import DeviceFunction
 
 
 class WeightFormat(NamedTuple):
-    """Weights are packed in runs of 16 rows by 64 columns. A row also has a scale of its own."""
+    """The codes are in the order of `runs.py`. Each 16 rows have scales for each `group` columns."""
 
-    code_words: int  # In one run.
-    scale_words: int
-    decode: DeviceFunction  # From tiles of codes, scales and rows' scales to `[rows, K]` weights.
-    rescale: DeviceFunction | None  # Applies the rows' scales to the sums, unless `decode` did.
-    widen: DeviceFunction | None  # Brings the activations to the dtype of the decoded weights.
+    name: str
+    group: int
+    scale_words: int  # For 16 rows and one group. Their zero points, if any, take 8.
+    decode: (
+        DeviceFunction  # From tiles of codes, scales, zero points and rows' scales to `[rows, K]`.
+    )
+    rescale: DeviceFunction | None = (
+        None  # Applies the rows' scales to the sums, if `decode` did not.
+    )
+    widen: DeviceFunction | None = None  # Brings the activations to the decoded weights' dtype.

@@ -4,7 +4,7 @@ Only the device knows how many rows each expert has. So the number of tiles is a
 tile has no rows. An expert's last tile holds up to `most` rows and its others `height`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ninetoothed import Symbol, Tensor
@@ -37,24 +37,42 @@ class Segments(NamedTuple):
 def by_ends(ends: Tensor, rows: Index, height: int, most: int, warp_size: int) -> Segments:
     """The `rows` are sorted by expert, and each expert's end at `ends`, which has `other=0`."""
     (experts,) = ends.shape
-
-    # Before Triton 3.2, a `cumsum` over fewer values than a warp has lanes is wrong in spare lanes.
-    span = max(1 << (experts - 1).bit_length(), warp_size)
-    every = Symbol(f"ninetoothed.language.arange(0, {span})")
+    every = Symbol(f"ninetoothed.language.arange(0, {span(experts, warp_size)})")
     bounds = lookup(ends, every - 1), lookup(ends, every)
 
     # A tile for each expert's first row, then full ones.
     busy = Symbol(f"min({rows}, {experts})")
     tiles = busy + (rows - busy) // height
 
-    return _runs(tiles, most, lambda tile: call(locating.locate, tile, *bounds, rows, height, most))
+    return _runs(
+        tiles,
+        most,
+        lambda tile: results(call(locating.locate, tile, *bounds, rows, height, most), 3),
+    )
+
+
+def span(experts: int, warp_size: int) -> int:
+    """Return how many experts' ends `locating.locate` takes.
+
+    Before Triton 3.2, a `cumsum` over fewer values than a warp has lanes is wrong in spare lanes.
+    """
+    return max(1 << (experts - 1).bit_length(), warp_size)
+
+
+def by_table(table: Tensor, height: int) -> Segments:
+    """Each row of `table`, which has `other=0`, is a tile's expert, first row and number of rows."""
+    return _runs(table.shape[0], height, lambda tile: [lookup(table, tile, i) for i in range(3)])
 
 
 def uniform(experts: int, rows: Index, height: int, most: int) -> Segments:
     """Each expert has a run of as many `rows`."""
     tiles = experts * ((rows + (height - 1)) // height)
 
-    return _runs(tiles, most, lambda tile: call(locating.locate_uniform, tile, rows, height, most))
+    return _runs(
+        tiles,
+        most,
+        lambda tile: results(call(locating.locate_uniform, tile, rows, height, most), 3),
+    )
 
 
 def by_routes(ids: Tensor, expert_map: Tensor, experts: int, most: int) -> Segments:
@@ -82,10 +100,10 @@ def by_routes(ids: Tensor, expert_map: Tensor, experts: int, most: int) -> Segme
     return Segments(tokens * top, most, lambda tile: found(tile)[0], row)
 
 
-def _runs(tiles: Index, most: int, locate: Callable[[Index], Symbol]) -> Segments:
+def _runs(tiles: Index, most: int, locate: Callable[[Index], Sequence[Symbol]]) -> Segments:
     def row(tile: Index, i: Index) -> Symbol:
-        _, first, count = results(locate(tile), 3)
+        _, first, count = locate(tile)
 
         return once(call(locating.row, i, first, filled(count)))
 
-    return Segments(tiles, most, lambda tile: results(locate(tile), 3)[0], row)
+    return Segments(tiles, most, lambda tile: locate(tile)[0], row)

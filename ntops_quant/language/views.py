@@ -1,5 +1,7 @@
 """Meta-operations that read a tensor's rows or scales in another order than they are stored."""
 
+from collections.abc import Sequence
+
 from ninetoothed import Tensor
 
 from ntops_quant.language.indices import Index, lookup, remap
@@ -20,36 +22,36 @@ def gathered(tensor: Tensor, rows: Tensor) -> Tensor:
     return remap(tensor, (*rows.shape, *tensor.shape[1:]), lambda i, *j: (lookup(rows, i), *j))
 
 
-def repeated(tensor: Tensor, times: int) -> Tensor:
-    """View each row as `times` rows in a run."""
+def repeated(tensor: Tensor, times: int, dim: int = 0) -> Tensor:
+    """View each row, or each index of another `dim`, as `times` in a run."""
+    shape = [size * times if d == dim else size for d, size in enumerate(tensor.shape)]
+
     return remap(
-        tensor, (tensor.shape[0] * times, *tensor.shape[1:]), lambda i, *j: (i // times, *j)
+        tensor, shape, lambda *at: [i // times if d == dim else i for d, i in enumerate(at)]
     )
 
 
 def block_scales(
-    scales: Tensor, block: tuple[int, int], shape: tuple[Index, int], tile: tuple[int, int]
+    scales: Tensor, block: tuple[int, int], shape: Sequence[Index], tile: tuple[int, int]
 ) -> Tensor:
-    """Tile the scales of a matrix of `shape`, one for each `block`, as `matrix.tile(tile)` is.
+    """Tile the scales of matrices of `shape`, one for each `block`, as the matrices are by `tile`.
 
     A tile of scales is one column: a scale for each row, or one for all where they share a block.
     """
-    (tall, wide), (rows, columns), (height, width) = block, shape, tile
+    (tall, wide), (*batch, rows, columns), (height, width) = block, shape, tile
 
     if wide % width and wide < columns:
         raise ValueError(f"A tile must not straddle blocks of {wide} columns; got {width} columns.")
 
-    def column(j: Index) -> Index:
-        return 0 if wide >= columns else j // (wide // width)
+    shared = tall % height == 0
+    down = (rows + (height - 1)) // height if shared else scales.shape[-2] if tall == 1 else rows
 
-    across = -(-columns // width)
+    def place(*indices: Index) -> tuple[Index, ...]:
+        *matrix, i, j = indices
+        column = 0 if wide >= columns else j // (wide // width)
 
-    if tall % height == 0:
-        down = (rows + (height - 1)) // height
-        view = remap(scales, (down, across), lambda i, j: (i // (tall // height), column(j)))
+        return *matrix, i // (tall // height if shared else tall), column
 
-        return view.tile((1, 1))
+    view = remap(scales, (*batch, down, -(-columns // width)), place)
 
-    rows = scales.shape[0] if tall == 1 else rows
-
-    return remap(scales, (rows, across), lambda i, j: (i // tall, column(j))).tile((height, 1))
+    return view.tile((*[1] * len(batch), 1 if shared else height, 1))

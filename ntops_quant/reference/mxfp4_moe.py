@@ -1,7 +1,8 @@
-"""The expert layer: each expert in turn, in float64."""
+"""The MXFP4 expert layer."""
 
 import torch
 
+from ntops_quant.reference import experts
 from ntops_quant.reference.mxfp4_grouped_gemm import mxfp4_grouped_gemm
 
 Checkpoint = tuple[torch.Tensor, torch.Tensor]
@@ -20,31 +21,20 @@ def mxfp4_moe(
     limit: float = 7.0,
     expert_map: torch.Tensor | None = None,
     activation: str = "swigluoai",
+    gate_cap: float = 4.0,
+    up_cap: float | None = 25.0,
 ) -> torch.Tensor:
     """The weights are `(blocks, scales)`. Activations and each route's result are in `x.dtype`."""
-    tokens = x.reshape(-1, x.shape[-1]).double()
-    ids, weights = (t.reshape(len(tokens), t.shape[-1]) for t in (topk_ids, topk_weights))
-    y = torch.zeros_like(tokens)
 
-    if expert_map is not None:
-        known = (ids >= 0) & (ids < len(expert_map))
-        ids = torch.where(known, expert_map[ids * known], -1)
+    def first(rows: torch.Tensor, expert: int) -> torch.Tensor:
+        h = _project(rows, gate_up, gate_up_bias, expert)
 
-    for expert in ids[(ids >= 0) & (ids < len(down[0]))].unique().tolist():
-        token, choice = (ids == expert).nonzero(as_tuple=True)
-        h = _project(tokens[token], gate_up, gate_up_bias, expert)
+        return experts.activate(h, activation, limit, gate_cap, up_cap, alpha)
 
-        if activation == "silu":
-            gate, up = h.chunk(2, 1)
-            a = gate * gate.sigmoid() * up
-        else:
-            gate, up = h[:, 0::2].clamp(max=limit), h[:, 1::2].clamp(-limit, limit)
-            a = gate * (alpha * gate).sigmoid() * (up + 1)
+    def second(rows: torch.Tensor, expert: int) -> torch.Tensor:
+        return _project(rows, down, down_bias, expert)
 
-        result = _project(a.to(x.dtype).double(), down, down_bias, expert)
-        y.index_add_(0, token, (result * weights[token, choice, None]).to(x.dtype).double())
-
-    return y.to(x.dtype).view(x.shape)
+    return experts.layer(x, topk_ids, topk_weights, expert_map, len(down[0]), first, second)
 
 
 def _project(
@@ -53,4 +43,4 @@ def _project(
     one = slice(expert, expert + 1)
     bias = None if bias is None else bias[one]
 
-    return mxfp4_grouped_gemm(x[None], (weight[0][one], weight[1][one]), bias=bias)[0]
+    return mxfp4_grouped_gemm(x[None].double(), (weight[0][one], weight[1][one]), bias=bias)[0]

@@ -28,14 +28,15 @@ def operand(
     scale: torch.Tensor,
     block_name: str,
     block: tuple[int, int],
+    by_expert: bool = False,
 ) -> Operand:
     """Check one operand's scales and block, and return them as the kernels take them."""
     checks.block(block_name, block)
 
-    if values.ndim != 2 and block[0] != 1:
+    if values.ndim != 2 + by_expert and block[0] != 1:
         checks.fail(block_name, f"be one row high unless `{name}` is a matrix", block)
 
-    scale = scale.view(1, 1) if scales.is_per_tensor(scale, block) else scale
+    scale = scale.view(1, 1) if scales.is_per_tensor(scale, block) and not by_expert else scale
     scales.check(scale_name, scale, name, values, block, (*scales.DTYPES, *checks.HALVES))
     height, width = (_WHOLE_AXIS if size == -1 else min(size, _WHOLE_AXIS) for size in block)
 
@@ -52,7 +53,7 @@ def multiply(
 ) -> None:
     """`pow2` says whether the scales that the kernel finds for `a` are powers of two."""
     (n, k), target = b.values.shape, runtime.target_of(y.device)
-    step = _step(k, a.block[1], b.block[1])
+    step = step_of(k, a.block[1], b.block[1])
     fits = a.scale is not None and all(runtime.fits_descriptor(x.values) for x in (a, b))
     tiles = tuning.fp8_block_gemm(
         len(y), n, k, step, b.block[0], target.tma and step == 128 and fits, invariant, target
@@ -61,7 +62,7 @@ def multiply(
     partials = runtime.empty(y, (tiles.splits, *y.shape), dtype=torch.float32) if split else y[None]
     bias = None if bias is None else bias[None]
     (left, left_decoder), (right, right_decoder) = (
-        _for_dot(operand.values, tiles.widened, target) for operand in (a, b)
+        for_dot(operand.values, tiles.widened, target) for operand in (a, b)
     )
 
     runtime.kernel(
@@ -72,9 +73,7 @@ def multiply(
         step=step,
         blocks=(a.block, b.block),
         decoders=(left_decoder, right_decoder),
-        cast=_bound(fp8.cast_operand, pow2=pow2, native=target.fp8_dot)
-        if a.scale is None
-        else None,
+        cast=bound(fp8.cast_operand, pow2=pow2, native=target.fp8_dot) if a.scale is None else None,
         **tiles.settings(),
     )(y=partials, a=left, b=right, scale_a=a.scale, scale_b=b.scale, bias=None if split else bias)
 
@@ -83,7 +82,7 @@ def multiply(
         runtime.kernel(sum_splits.premake, target, **sizes)(y=y, partials=partials, bias=bias)
 
 
-def _for_dot(values: torch.Tensor, ahead: bool, target: runtime.Target) -> tuple[torch.Tensor, Any]:
+def for_dot(values: torch.Tensor, ahead: bool, target: runtime.Target) -> tuple[torch.Tensor, Any]:
     """Return an operand and its decoder. Without FP8 types, it is widened `ahead` or in the GEMM."""
     if target.fp8_dot or values.itemsize > 1:
         return values, None
@@ -91,7 +90,7 @@ def _for_dot(values: torch.Tensor, ahead: bool, target: runtime.Target) -> tuple
     fmt, codes = checks.FP8_FORMATS[values.dtype], values.view(torch.uint8)
 
     if not ahead:
-        return codes, _bound(fp8.widen_operand, fmt=fmt)
+        return codes, bound(fp8.widen_operand, fmt=fmt)
 
     wide = runtime.empty(values, values.shape, torch.float16)
     sizes = {"k": values.shape[1], **tuning.WIDEN._asdict()}
@@ -101,10 +100,10 @@ def _for_dot(values: torch.Tensor, ahead: bool, target: runtime.Target) -> tuple
 
 
 # Kernels are cached by their options, so equal ones must be the same object.
-_bound = functools.cache(functools.partial)
+bound = functools.cache(functools.partial)
 
 
-def _step(k: int, *widths: int) -> int:
+def step_of(k: int, *widths: int) -> int:
     """Return the longest run of K, up to 128, that never straddles two scale blocks."""
     common = math.gcd(*(width for width in widths if width < k))
 

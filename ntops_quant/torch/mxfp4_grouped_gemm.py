@@ -3,8 +3,7 @@
 import torch
 
 from ntops_quant import runtime
-from ntops_quant.torch import checks, mxfp4_spread
-from ntops_quant.torch.mxfp4_launch import multiply
+from ntops_quant.torch import packed_launch
 from ntops_quant.torch.mxfp4_weight import Mxfp4Weight, check_weight
 
 
@@ -36,22 +35,5 @@ def mxfp4_grouped_gemm(
         `[M, N]` or `[E, M, N]`. Rows from `offs[-1]` on are left uninitialised.
     """
     check_weight("weight", weight)
-    (experts, n, k), device = weight.shape, weight.device
 
-    if offs is None:
-        checks.tensor("x", x, checks.HALVES, (experts, "M", k), device, " without `offs`")
-    else:
-        checks.tensor("x", x, checks.HALVES, ("M", k), device, " with `offs`")
-        checks.tensor("offs", offs, checks.INDICES, (experts,), device)
-
-    if bias is not None:
-        checks.tensor("bias", bias, checks.PARAMETERS, (experts, n), device)
-
-    y = checks.result(out, x, (*x.shape[:-1], n), x.dtype)
-
-    if not runtime.computes(y):
-        return y
-
-    mxfp4_spread.note_use(weight, x)
-
-    return multiply(x, weight, bias, offs, y=y)
+    return packed_launch.grouped(x, weight, offs, bias, out)

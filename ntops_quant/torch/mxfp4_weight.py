@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ntops_quant.formats import mxfp4_layout
+from ntops_quant.formats import mxfp4_layout, mxfp4_tile, runs
+from ntops_quant.formats.weights import WeightFormat
+from ntops_quant.runtime import Target
 from ntops_quant.torch import checks, mxfp4_spread
-
-_BYTES_AT_ONCE = 1 << 23  # This bounds the scratch memory.
 
 
 @dataclasses.dataclass(eq=False, init=False)
@@ -76,6 +76,15 @@ class Mxfp4Weight(torch.nn.Module):
         words, scales, tops = (tensor.to(device) for tensor in (self.words, self.scales, self.tops))
 
         return dataclasses.replace(self, words=words, scales=scales, tops=tops)
+
+    def for_kernel(self, x: torch.Tensor, target: Target) -> tuple[WeightFormat, dict[str, Any]]:
+        """Return how the GEMM decodes these weights to multiply `x`, and the tensors that it reads."""
+        mxfp4_spread.note_use(self, x)
+        relative = self.spread <= mxfp4_spread.MAX_SPREAD[x.dtype]
+        dtype = str(x.dtype).removeprefix("torch.") if relative else None
+        tensors = {"codes": self.words, "scales": self.scales, "zeros": None, "tops": self.tops}
+
+        return mxfp4_tile.weight_format(dtype, target.ptx, target.free_joins), tensors
 
     def as_tensors(self) -> tuple[list[torch.Tensor], list[int]]:
         """Return what a registered op takes in place of these weights."""
@@ -187,9 +196,9 @@ def pack_mxfp4_weight(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight
     padding = (0, groups % 2, 0, -n % 16)
     spread = tops.new_zeros(())
 
-    for some in _batches(experts, n * groups * 16):
+    for some in runs.batches(experts, n * groups * 16):
         below = tops[some, :, None] - exponents[some]
-        words[some] = mxfp4_layout.pack_codes(F.pad(grouped[some], (0, 0, *padding)))
+        words[some] = runs.pack_codes(F.pad(grouped[some], (0, 0, *padding)), mxfp4_layout.BITS)
         relative[some] = mxfp4_layout.pack_scales(254 - F.pad(below, padding))
 
         # A row with a NaN scale gives NaN, and a block of zeros gives 0, at any distance.
@@ -207,8 +216,8 @@ def unpack_mxfp4_weight(weight: Mxfp4Weight) -> tuple[torch.Tensor, torch.Tensor
     experts, n, k = weight.shape
     blocks = weight.tops.new_empty((experts, n, k // 32, 16))
 
-    for some in _batches(experts, n * k // 2):
-        blocks[some] = mxfp4_layout.unpack_codes(weight.words[some])[:, :n, : k // 32]
+    for some in runs.batches(experts, n * k // 2):
+        blocks[some] = runs.unpack_codes(weight.words[some], mxfp4_layout.BITS)[:, :n, : k // 32]
 
     scales = (
         mxfp4_layout.unpack_scales(weight.scales)[:, :n, : k // 32] + weight.tops[:, :, None] - 254
@@ -220,9 +229,3 @@ def unpack_mxfp4_weight(weight: Mxfp4Weight) -> tuple[torch.Tensor, torch.Tensor
 def check_weight(name: str, weight: object) -> None:
     if not isinstance(weight, Mxfp4Weight):
         checks.fail(name, "come from `pack_mxfp4_weight`", type(weight).__name__, TypeError)
-
-
-def _batches(experts: int, expert_bytes: int) -> list[slice]:
-    size = max(1, _BYTES_AT_ONCE // expert_bytes)
-
-    return [slice(first, first + size) for first in range(0, experts, size)]

@@ -7,11 +7,12 @@ from ntops_quant.tuning.block_scaled import (
     casts_inside,
     fp8_block_gemm,
 )
+from ntops_quant.tuning.block_scaled_experts import fp8_experts
 from ntops_quant.tuning.casts import CastTiles, block_cast, cast
 from ntops_quant.tuning.norm import NormTiles, rms_norm_gated
 from ntops_quant.tuning.rope import RopeTiles, mla_rope_cache
 from ntops_quant.tuning.routes import FEW_ROUTES, SortTiles, SumTiles, sort_routes, sum_routes
-from ntops_quant.tuning.weight_only import Mxfp4Tiles, mxfp4_grouped_gemm
+from ntops_quant.tuning.weight_only import PackedTiles, mxfp4_grouped_gemm, packed_linear
 
 __all__ = [
     "FEW_ROUTES",
@@ -19,8 +20,8 @@ __all__ = [
     "WIDEN",
     "CastTiles",
     "Fp8Tiles",
-    "Mxfp4Tiles",
     "NormTiles",
+    "PackedTiles",
     "RopeTiles",
     "SortTiles",
     "SumTiles",
@@ -28,8 +29,10 @@ __all__ = [
     "cast",
     "casts_inside",
     "fp8_block_gemm",
+    "fp8_experts",
     "mla_rope_cache",
     "mxfp4_grouped_gemm",
+    "packed_linear",
     "rms_norm_gated",
     "sort_routes",
     "sum_routes",

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ntops_quant.runtime import Loop, Pipeline, Target
 from ntops_quant.tuning import stored
 from ntops_quant.tuning.routes import SumTiles
-from ntops_quant.tuning.sizes import cdiv, ceil_pow2
+from ntops_quant.tuning.sizes import cdiv, ceil_pow2, even_splits
 
 SPLIT_SUM = SumTiles(512, warps=4)
 WIDEN = SumTiles(2048, warps=4)
@@ -16,7 +16,7 @@ _PIPELINES = {
     (64, 64): (1, 4, 3, 0.15),
     (64, 128): (1, 2, 4, 0.25),
     (128, 64): (2, 2, 4, 0.21),
-    (128, 128): (2, 2, 3, 0.34),
+    (128, 128): (2, 2, 3, 0.36),
     (192, 128): (3, 1, 4, 0.48),
     (256, 128): (2, 1, 3, 0.64),
 }
@@ -33,7 +33,6 @@ class Fp8Tiles(NamedTuple):
     band: int = 8
     swap: bool = False
     widened: bool = False  # Whether the operands become fp16 before the GEMM, and not in it.
-    ahead: bool = False
 
     def settings(self) -> dict[str, Any]:
         """Return what `runtime.kernel` takes for the pair and for the back ends."""
@@ -45,7 +44,7 @@ class Fp8Tiles(NamedTuple):
             "splits": self.splits,
             "warps": self.warps,
             "stages": self.stages,
-            "schedule": Loop(self.swap, band=self.band, ahead=self.ahead),
+            "schedule": Loop(self.swap, band=self.band),
             "pipeline": pipeline if self.groups else None,
             "leads": self.splits > 1,
         }
@@ -61,11 +60,14 @@ def fp8_block_gemm(
     if tma and (m > 32 or invariant or _streams(n, k, target)):
         return _pipeline(m, n, cdiv(k, step), tall, invariant, target.processors)
 
+    if target.fp8_dot and m > 128 and not invariant:
+        return Fp8Tiles(64, 128, 1, 4)
+
     if target.fp8_dot:
         return _pointers(m, n, cdiv(k, step), invariant, target)
 
     if invariant:
-        return Fp8Tiles(_height(m), 64, 1, 1, swap=True, ahead=True)
+        return Fp8Tiles(_height(m), 64, 1, 1, swap=True)
 
     return stored.winner(Fp8Tiles, target, m, n, k, step) or _portable(m, n, cdiv(k, step), target)
 
@@ -74,7 +76,7 @@ def casts_inside(m: int, n: int, k: int, target: Target) -> bool:
     """Each column of tiles repeats a cast inside the GEMM. A few cost less than a launch."""
     few = cdiv(n, 64) * cdiv(k, 128) <= 28 * target.processors
 
-    return m <= 16 and few and not (target.tma and _streams(n, k, target))
+    return m <= 16 and few and target.fp8_dot and not (target.tma and _streams(n, k, target))
 
 
 def _streams(n: int, k: int, target: Target) -> bool:
@@ -82,36 +84,42 @@ def _streams(n: int, k: int, target: Target) -> bool:
     return k >= 4096 and 25 * target.processors <= n <= 64 * target.processors
 
 
+def pipeline_tiles(height: int, width: int, splits: int, steps: int, band: int) -> Fp8Tiles:
+    """Give a stage as many of the loop's `steps` as suit the tile and divide them."""
+    groups, most, stages, _ = _PIPELINES[height, width]
+    each = max(size for size in range(1, most + 1) if steps % size == 0)
+    warps = 8 if groups > 1 else 4  # For the Triton back end, if it stands in.
+
+    return Fp8Tiles(height, width, splits, stages * most // each, warps, groups, each, band)
+
+
 def _pipeline(m: int, n: int, steps: int, tall: int, invariant: bool, processors: int) -> Fp8Tiles:
     """Take the tile and the splits for which the busiest SM ends first."""
-    m += -m % 64
+    rows = m + -m % 64 if m > 64 else m
 
     def microseconds(choice: tuple[int, int, int]) -> float:
         height, width, splits = choice
         tiles = cdiv(m, height) * cdiv(n, width)
         busiest = cdiv(tiles * splits, processors) * steps / splits * _PIPELINES[height, width][3]
+        streaming = n * steps / 2.7e4
+        loading = tiles * steps * (min(height, rows) + width) / 3e5  # From L2, which costs power.
+        summing = (splits > 1) * (0.6 + splits * max(rows, 64) * n / 2.5e5)
 
-        # What is loaded from L2 costs power, and with it clock rate.
-        loading = tiles * steps * (height + width) / 3e5
+        return max(busiest, streaming) + 0.1 * busiest + loading + summing
 
-        return busiest + loading + (splits > 1) * (1.2 + splits * m * n / 2.5e5)
+    def suits(height: int, width: int, splits: int) -> bool:
+        return (
+            steps % splits == 0
+            and height <= max(m, 64)  # TMA is slow to fill in rows that do not exist.
+            and (width <= 64 or tall % width == 0)  # A scale for each column takes registers.
+            and (height < 256 or steps > 4)  # A short K cannot hide two stores in turn.
+        )
 
-    # Scales that differ within a tile take registers. A short K cannot hide the tallest one's stores.
-    choices = (
-        (height, width, splits)
-        for height, width in _PIPELINES
-        for splits in ((1,) if invariant else (1, 2, 4, 7, 8))
-        if steps % splits == 0
-        and (width <= 64 or tall % width == 0)
-        and (height < 256 or steps > 4)
-    )
-    height, width, splits = min(choices, key=microseconds)
-    groups, most, stages, _ = _PIPELINES[height, width]
-    each = 1 if tall % width else max(s for s in range(1, most + 1) if steps // splits % s == 0)
+    choices = ((*tile, s) for tile in _PIPELINES for s in ((1,) if invariant else (1, 2, 4, 7, 8)))
+    height, width, splits = min((choice for choice in choices if suits(*choice)), key=microseconds)
+    each = 1 if tall % width else steps // splits
 
-    return Fp8Tiles(
-        height, width, splits, stages * most // each, 8 if groups > 1 else 4, groups, each
-    )
+    return pipeline_tiles(height, width, splits, each, band=8 if steps > 8 else 24)
 
 
 def _pointers(m: int, n: int, steps: int, invariant: bool, target: Target) -> Fp8Tiles:
@@ -119,7 +127,7 @@ def _pointers(m: int, n: int, steps: int, invariant: bool, target: Target) -> Fp
     block_m = _height(m)
     tiles = cdiv(m, block_m) * cdiv(n, 64)
     fills = tiles >= 0.8 * target.processors
-    splits = 1 if fills or invariant else _splits(2 * target.processors // tiles, steps)
+    splits = 1 if fills or invariant else even_splits(2 * target.processors // tiles, steps)
 
     # The fewer programs share an SM, the further ahead each must load.
     stages = 10 if tiles * splits <= target.processors else 6 if splits > 1 else 4
@@ -132,24 +140,18 @@ def _portable(m: int, n: int, steps: int, target: Target) -> Fp8Tiles:
     """Each tile widens its operands again, so many rows have that done once, before the GEMM."""
     if m > 192:
         stages = min(target.shared_bytes // (2 * 256 * 129), 3)
+        block_n, warps = (128, 8) if stages > 1 else (64, 4)
+        splits = even_splits(target.processors // (cdiv(m, 128) * cdiv(n, block_n)), steps)
 
-        if stages < 2:
-            return Fp8Tiles(128, 64, 1, 1, widened=True)
-
-        return Fp8Tiles(128, 128, 1, stages, warps=8, widened=True)
+        return Fp8Tiles(128, block_n, splits, max(stages, 1), warps, widened=True)
 
     # Without asynchronous copies, it takes many programs to keep the memory busy.
     block_m = _height(m)
     programs = (7 if m <= 16 else 4) * target.processors
-    splits = _splits(programs // (cdiv(m, block_m) * cdiv(n, 64)), steps)
+    splits = even_splits(programs // (cdiv(m, block_m) * cdiv(n, 64)), steps)
 
-    return Fp8Tiles(block_m, 64, splits, 1, swap=m <= 16, ahead=True)
+    return Fp8Tiles(block_m, 64, splits, 1, swap=m <= 16)
 
 
 def _height(m: int) -> int:
     return min(max(ceil_pow2(m), 16), 64)
-
-
-def _splits(wanted: int, steps: int) -> int:
-    """Give each split at least four steps, and leave none without work."""
-    return cdiv(steps, cdiv(steps, max(1, min(wanted, steps // 4, 16))))

@@ -30,19 +30,46 @@ def silu_mul(a: tl.tensor, b: tl.tensor, ptx: tl.constexpr) -> tl.tensor:
 
 @rowwise
 @triton.jit
-def silu_halves(h: tl.tensor, alpha: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """Return `silu(g) * u` of fp32 rows that hold the gates and then the up values."""
-    g, u = tl.split(tl.permute(tl.reshape(h, (h.shape[0], 2, h.shape[1] // 2)), (0, 2, 1)))
+def gated(
+    g: tl.tensor, u: tl.tensor, first: tl.tensor, second: tl.tensor, name: tl.constexpr
+) -> tl.tensor:
+    """Join an expert's gates and up values, in fp32. The activation takes up to two numbers."""
+    if name == "situ":
+        value = _capped(g, first) * gate(g, "sigmoid") * _capped(u, second)
+    elif name == "silu":
+        value = gate(g, "swish") * u
+    else:
+        g = tl.minimum(g, second, propagate_nan=tl.PropagateNan.ALL)
+        u = tl.minimum(u, second, propagate_nan=tl.PropagateNan.ALL)
+        u = tl.maximum(u, -second, propagate_nan=tl.PropagateNan.ALL)
 
-    return gate(g, "swish") * u
+        if name == "swigluoai":
+            value = g * gate(g * first, "sigmoid") * (u + 1.0)
+        else:
+            value = gate(g, "swish") * u
+
+    return value
 
 
 @rowwise
 @triton.jit
-def swigluoai(h: tl.tensor, alpha: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """Return gpt-oss's activation of fp32 rows that hold gates and up values in turn."""
-    h = tl.minimum(h, limit, propagate_nan=tl.PropagateNan.ALL)
-    g, u = tl.split(tl.reshape(h, (h.shape[0], h.shape[1] // 2, 2)))
-    u = tl.maximum(u, -limit, propagate_nan=tl.PropagateNan.ALL)
+def gated_rows(h: tl.tensor, first: tl.tensor, second: tl.tensor, name: tl.constexpr) -> tl.tensor:
+    """This is `gated` for rows that hold the gates and then the up values; gpt-oss's, in turn."""
+    if name == "swigluoai":
+        g, u = tl.split(tl.reshape(h, (h.shape[0], h.shape[1] // 2, 2)))
+    else:
+        g, u = tl.split(tl.permute(tl.reshape(h, (h.shape[0], 2, h.shape[1] // 2)), (0, 2, 1)))
 
-    return g * gate(g * alpha, "sigmoid") * (u + 1.0)
+    return gated(g, u, first, second, name)
+
+
+@triton.jit
+def _capped(z: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """Return `cap * tanh(z / cap)`; for an infinite `cap`, `z`."""
+    ratio = z * (1.0 / cap)
+    square = ratio * ratio
+
+    # Near zero, the difference below would cancel.
+    series = 1.0 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315)))
+
+    return tl.where(square < 1 / 16, z * series, cap * (2.0 * gate(2.0 * ratio, "sigmoid") - 1.0))

@@ -13,7 +13,7 @@ from ntops_quant.language import Pair, block_scales, constants, decoded, named, 
 from ntops_quant.language.functions import DeviceFunction
 
 
-def arrangement(y, a, b, scale_a, scale_b, bias, *cast, blocks, block_m, block_n, step, steps):
+def arrangement(y, a, b, scale_a, scale_b, bias, *rest, blocks, block_m, block_n, step, steps):
     y = y.tile((1, block_m, block_n)).permute((1, 0, 2))
     y.dtype = y.dtype.squeeze(0)
     down, splits, across = y.shape
@@ -40,32 +40,22 @@ def arrangement(y, a, b, scale_a, scale_b, bias, *cast, blocks, block_m, block_n
     )
     bias = bias.tile((1, block_n)).unsqueeze(0).expand((down, splits, -1))
 
-    return y, a, b, scale_a, scale_b, bias, *cast
+    return y, a, b, scale_a, scale_b, bias, *rest
 
 
 @named("fp8_block_gemm")
-def application(y, a, b, scale_a, scale_b, bias):
+def application(y, a, b, scale_a, scale_b, bias, route_weights, cast):
     total = ntl.zeros(y.shape, dtype=ntl.float32)
 
     for k in range(a.shape[0]):
-        total += ntl.dot(a[k], b[k].T) * (scale_a[k] * scale_b[k].T)
+        codes, scales = (a[k], scale_a[k]) if cast is None else cast(a[k])
+        total += ntl.dot(codes, b[k].T) * (scales * scale_b[k].T)
 
     if bias is not None:
         total += ntl.cast(bias, ntl.float32)
 
-    y = total
-
-
-@named("fp8_block_gemm_casting")
-def application_casting(y, a, b, scale_a, scale_b, bias, cast):
-    total = ntl.zeros(y.shape, dtype=ntl.float32)
-
-    for k in range(a.shape[0]):
-        codes, scales = cast(a[k])
-        total += ntl.dot(codes, b[k].T) * (scales[:, None] * scale_b[k].T)
-
-    if bias is not None:
-        total += ntl.cast(bias, ntl.float32)
+    if route_weights is not None:
+        total *= ntl.cast(route_weights, ntl.float32)
 
     y = total
 
@@ -96,12 +86,12 @@ def premake(
         decoded(Tensor(shape=(n, k), other=0.0, name="b"), decoders[1]),
         *(decoded(scales, scaling.decode_scale) for scales in (scale_a, scale_b)),
         optional(Tensor(shape=(1, n), name="bias")),
-        *(constants(cast=cast) if cast else ()),
+        *constants(route_weights=None, cast=cast),
     )
     tiles = {"blocks": blocks, "block_m": block_m, "block_n": block_n, "step": step}
 
     return (
         functools.partial(arrangement, **tiles, steps=-(-k // (step * splits))),
-        application_casting if cast else application,
+        application,
         tensors,
     )

@@ -16,7 +16,6 @@ from ntops_quant.language import (
     contiguous,
     decoded,
     gathered,
-    named,
     optional,
     repeated,
     segments,
@@ -25,8 +24,8 @@ from ntops_quant.language.functions import DeviceFunction
 
 
 def arrangement(
-    y, x, codes, scales, tops, bias, route_weights, ends, ids, expert_map, x_rows, y_rows, *rest,
-    locating, repeat, most, block_n, block_k, steps, warp_size,
+    y, x, codes, scales, zeros, tops, bias, route_weights, ends, ids, expert_map, x_rows, y_rows,
+    *rest, locating, repeat, most, block_n, block_k, steps, group, warp_size,
 ):  # fmt: skip
     (experts, parts, n), splits = tops.shape, y.shape[-2]
     height, across = 1 << most.bit_length() - 1, -(-parts * n // block_n)
@@ -54,10 +53,14 @@ def arrangement(
         return tensor
 
     # Gate and up rows that lie in two halves are two parts, and a program takes from each alike.
-    def packed(tensor):
-        size = tensor.shape[3] // -(-n // 16) * block_n // 16 // parts
+    def packed(tensor, columns):
+        if columns % block_k and block_k % columns:
+            raise ValueError(f"A step must not straddle groups of {columns}; got {block_k} columns.")
 
-        return by_step(runs.experts(tensor), (1, block_k // 64, parts, size), 1).squeeze(2)
+        size = tensor.shape[3] // -(-n // 16) * block_n // 16 // parts
+        tensor = repeated(runs.experts(tensor), -(-columns // block_k), 1)
+
+        return by_step(tensor, (1, -(-block_k // columns), parts, size), 1).squeeze(2)
 
     def by_output(tensor):
         tensor = runs.experts(tensor).tile((1, parts, block_n // parts))
@@ -71,8 +74,9 @@ def arrangement(
     return (
         by_rows(y, y_rows, block_n * y.shape[-1] // (parts * n)),
         x.permute((0, 2, 1)).expand((-1, -1, across)),
-        packed(codes),
-        packed(scales),
+        packed(codes, 64),
+        packed(scales, group),
+        packed(zeros, group),
         by_output(tops).expand((-1, splits, -1)),
         by_output(bias).pad(((0, 0), (0, splits - 1), (0, 0))),  # The first split alone adds it.
         route_weights.expand((-1, splits, across)),
@@ -80,14 +84,14 @@ def arrangement(
     )
 
 
-@named("mxfp4_grouped_gemm")
 def application(
-    y, x, codes, scales, tops, bias, route_weights, alpha, limit, decode, rescale, activate
-):
-    total = ntl.zeros((y.shape[0], tops.shape[1]), dtype=ntl.float32)
+    y, x, codes, scales, zeros, tops, bias, route_weights, first, second,
+    width, decode, rescale, activate,
+):  # fmt: skip
+    total = ntl.zeros((y.shape[0], width), dtype=ntl.float32)
 
     for k in range(x.shape[0]):
-        total += ntl.dot(x[k], decode(codes[k], scales[k], tops).T)
+        total += ntl.dot(x[k], decode(codes[k], scales[k], zeros[k], tops).T)
 
     if rescale is not None:
         total = rescale(total, tops)
@@ -96,7 +100,7 @@ def application(
         total += ntl.cast(bias, ntl.float32)
 
     if activate is not None:
-        total = activate(total, alpha, limit)
+        total = activate(total, first, second)
 
     if route_weights is not None:
         total *= ntl.cast(route_weights, ntl.float32)
@@ -131,25 +135,31 @@ def premake(
     """
     experts, n, k = shape
     rows = (experts, None) if locating == "uniform" else (None,)
-    chunks, slabs = -(-k // 64), -(-n // 16) // parts
+
+    def packed(name: str, columns: int, words: int) -> Tensor:
+        sizes = experts, -(-k // columns), parts, -(-n // 16) // parts * words
+
+        return contiguous(Tensor(shape=sizes, other=0, name=name))
+
     tensors = (
         Tensor(shape=(*rows, splits, n // 2 if activate else n), name="y"),
         decoded(Tensor(shape=(*rows, k), other=0, name="x"), weights.widen),
-        *(
-            contiguous(Tensor(shape=(experts, chunks, parts, slabs * size), other=0, name=name))
-            for name, size in (("codes", weights.code_words), ("scales", weights.scale_words))
-        ),
-        Tensor(shape=(experts, parts, n // parts), name="tops"),
+        packed("codes", 64, 128),
+        packed("scales", weights.group, weights.scale_words),
+        optional(packed("zeros", weights.group, 8)),
+        optional(Tensor(shape=(experts, parts, n // parts), name="tops")),
         optional(Tensor(shape=(experts, parts, n // parts), other=0, name="bias")),
         optional(Tensor(shape=(None, top), name="route_weights")),
         optional(Tensor(shape=(experts,), other=0, name="ends")),
         optional(Tensor(shape=(None, top), other=-1, name="ids")),
         optional(Tensor(shape=(map_size,), other=-1, name="expert_map")),
         *(optional(Tensor(1, other=-1, name=name)) for name in ("x_rows", "y_rows")),
-        *(Tensor(0, name=name) for name in ("alpha", "limit")),
-        *constants(decode=weights.decode, rescale=weights.rescale, activate=activate),
+        *(Tensor(0, name=name) for name in ("first", "second")),
+        *constants(
+            width=block_n, decode=weights.decode, rescale=weights.rescale, activate=activate
+        ),
     )
     tiles = {"most": most, "block_n": block_n, "block_k": block_k, "warp_size": warp_size}
-    tiles |= {"repeat": repeat, "steps": -(-k // (block_k * splits))}
+    tiles |= {"repeat": repeat, "group": weights.group, "steps": -(-k // (block_k * splits))}
 
     return functools.partial(arrangement, locating=locating, **tiles), application, tensors

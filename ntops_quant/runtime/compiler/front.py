@@ -65,6 +65,14 @@ def names(node: ast.AST) -> set[str]:
     return {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
 
 
+def substituted(text: str, values: Mapping[str, str]) -> str:
+    class Substitute(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.AST:
+            return parse(values.get(node.id, node.id))
+
+    return ast.unparse(Substitute().visit(ast.parse(text)))
+
+
 def called(node: ast.AST) -> str | None:
     return ast.unparse(node.func) if isinstance(node, ast.Call) else None
 

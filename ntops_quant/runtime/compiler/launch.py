@@ -34,6 +34,7 @@ def kernel(
     schedule: Loop = Loop(),  # noqa: B008
     pipeline: Pipeline | None = None,
     leads: bool = False,
+    name: str = "",
     **options: Hashable,
 ) -> Callable[..., None]:
     """Return the launch of `premake(**options)`, which builds each variant when it first meets it.
@@ -43,13 +44,15 @@ def kernel(
     that it can; the other settings are for the Triton back end, which takes the rest.
 
     A kernel that `leads` lets the next one onto the GPU at once, where that sets up and waits. This
-    hides a launch, but the waiting programs take room, and may crowd onto a few SMs.
+    hides a launch, but the waiting programs take room, and may crowd onto a few SMs. A `name`
+    stands in profiles for the application's own.
     """
     warps = min(warps, target.most_warps)
 
     @functools.cache
     def variant(absent: frozenset[str]) -> tuple[Program, hopper.Kernel | None]:
         program = front.read(premake(**options), premake.__module__.rpartition(".")[2], absent)
+        program = program._replace(name=name or program.name)
 
         return program, hopper.Kernel.of(program, pipeline, target, leads) if pipeline else None
 
@@ -63,11 +66,11 @@ def kernel(
         return module[f"launch_{program.name}"]
 
     def call(*positional: Any, **arguments: Any) -> None:
-        absent = frozenset(name for name, value in arguments.items() if value is None)
+        absent = frozenset(key for key, value in arguments.items() if value is None)
 
         with _LOCK:
             program, piped = variant(absent)
-            given = {name: value for name, value in arguments.items() if name not in absent}
+            given = {key: value for key, value in arguments.items() if key not in absent}
             found = piped.prepare(given) if piped and not positional else None
             caller = None if found else by_triton(absent)
 

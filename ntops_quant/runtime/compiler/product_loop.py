@@ -7,13 +7,16 @@ for k in range(steps):
     total += ntl.dot(left, right) * factor  # The factor is optional.
 
 ...  # The epilogue.
+
+There may be several totals of one shape, whose products then have the same left operand.
 """
 
 import ast
+import itertools
 from typing import NamedTuple
 
 from ntops_quant.language.functions import ROWWISE
-from ntops_quant.runtime.compiler.front import NTL, Program, called, names, parse
+from ntops_quant.runtime.compiler.front import NTL, Program, called, names, parse, substituted
 from ntops_quant.runtime.compiler.generate import Generator
 
 _TRANSPOSE = f"{NTL}.trans"
@@ -23,58 +26,105 @@ _ELEMENTWISE = {
 }
 
 
-class ProductLoop(NamedTuple):
+class Term(NamedTuple):
     total: str
+    right: ast.expr
+    factor: ast.expr | None
+
+
+class ProductLoop(NamedTuple):
     height: int
     width: int
     counter: str
     steps: int
-    step: list[ast.stmt]  # What comes before the product.
+    step: list[ast.stmt]  # What comes before the products.
     left: ast.expr
-    right: ast.expr
-    factor: ast.expr | None
+    terms: list[Term]
     epilogue: list[ast.stmt]
 
 
 def find(program: Program) -> ProductLoop | None:
-    match ast.parse(program.body).body:
+    body = ast.parse(program.body).body
+    shapes = dict(itertools.takewhile(bool, map(_zeros, body)))  # type: ignore[arg-type]
+
+    match body[len(shapes) :]:
         case [
-            ast.Assign([ast.Name(total)], ast.Call(args=[shape], keywords=[dtype]) as zeros),
-            ast.For(
-                ast.Name(counter),
-                ast.Call(ast.Name("range"), [stop]),
-                [*step, ast.AugAssign(ast.Name(summed), ast.Add(), term)],
-                [],
-            ),
+            ast.For(ast.Name(counter), ast.Call(ast.Name("range"), [stop]), inside, []),
             *epilogue,
-        ] if (called(zeros), ast.unparse(dtype)) == (f"{NTL}.zeros", f"dtype={NTL}.float32"):
-            pass
+        ] if shapes:
+            inside = _without_aliases(inside, epilogue, program)
         case _:
             return None
 
-    factor = None
-
-    if isinstance(term, ast.BinOp) and isinstance(term.op, ast.Mult):
-        term, factor = term.left, term.right
-
-    sizes = Generator(program).visit(ast.Tuple([shape, stop], ast.Load()))
-    inside = [*step, term, factor or term]
+    step, products = (
+        inside[: -len(shapes)],
+        list(filter(None, map(_product, inside[-len(shapes) :]))),
+    )
+    terms = [term for _, term in products]
+    sizes = Generator(program).visit(ast.Tuple([stop, *shapes.values()], ast.Load()))
+    read = [*step, *(node for left, t in products for node in (left, t.right, t.factor) if node)]
 
     if (
-        not isinstance(term, ast.Call)
-        or (called(term), len(term.args), term.keywords) != (f"{NTL}.dot", 2, [])
-        or summed != total
-        or total in program.tensors
-        or any(total in names(node) for node in inside)
-        or not all(_assigns_locals(statement, program) for statement in step)
+        sorted(term.total for term in terms) != sorted(shapes)
+        or len({ast.unparse(left) for left, _ in products}) > 1
+        or shapes.keys() & set(program.tensors).union(*map(names, read))
+        or not all(assigns_locals(statement, program) for statement in step)
         or names(sizes)
     ):
         return None
 
-    (height, width), steps = eval(ast.unparse(sizes), {})
-    left, right = term.args
+    steps, (height, width), *others = eval(ast.unparse(sizes), {})
 
-    return ProductLoop(total, height, width, counter, steps, step, left, right, factor, epilogue)
+    if any(tuple(shape) != (height, width) for shape in others):
+        return None
+
+    return ProductLoop(height, width, counter, steps, step, products[0][0], terms, epilogue)
+
+
+def _zeros(statement: ast.stmt) -> tuple[str, ast.expr] | None:
+    """Return the name and the shape of a total that starts here."""
+    match statement:
+        case ast.Assign([ast.Name(total)], ast.Call(args=[shape], keywords=[dtype]) as zeros) if (
+            called(zeros) == f"{NTL}.zeros" and ast.unparse(dtype) == f"dtype={NTL}.float32"
+        ):
+            return total, shape
+
+    return None
+
+
+def _product(statement: ast.stmt) -> tuple[ast.expr, Term] | None:
+    """Return the left operand, and the rest, of a product that is added to a total."""
+    match statement:
+        case ast.AugAssign(ast.Name(total), ast.Add(), ast.BinOp(dot, ast.Mult(), scale)):
+            factor: ast.expr | None = scale
+        case ast.AugAssign(ast.Name(total), ast.Add(), dot):
+            factor = None
+        case _:
+            return None
+
+    match dot:
+        case ast.Call(args=[left, right], keywords=[]) if called(dot) == f"{NTL}.dot":
+            return left, Term(total, right, factor)
+
+    return None
+
+
+def _without_aliases(
+    inside: list[ast.stmt], epilogue: list[ast.stmt], program: Program
+) -> list[ast.stmt]:
+    """If the loop begins by naming tiles, as in `x, y = a[k], b[k]`, write the tiles for the names."""
+    match inside:
+        case [ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) as first, *rest] if (
+            assigns_locals(first, program)
+            and all(tile_read(value, program) for value in values)
+            and all(map(_product, rest))
+            and not names(first.targets[0]) & set().union(*map(names, epilogue))
+        ):
+            pairs = zip(map(ast.unparse, targets), map(ast.unparse, values), strict=True)
+
+            return ast.parse(substituted("\n".join(map(ast.unparse, rest)), dict(pairs))).body
+
+    return inside
 
 
 def transposed(node: ast.expr) -> ast.expr:
@@ -105,20 +155,32 @@ def is_rowwise(loop: ProductLoop, program: Program) -> bool:
 
     The right operand is common to all rows, so it may be anything that needs no row.
     """
-    output = next(iter(program.tensors))
-    *others, store = loop.epilogue or [ast.Pass()]
+    outputs = [stored(statement, program) for statement in loop.epilogue]
+    factors = [term.factor for term in loop.terms if term.factor]
 
     return (
         not loop.step
-        and isinstance(store, ast.Assign)
-        and list(map(ast.unparse, store.targets)) == [output]
-        and program.first.innermost().shape[0] == loop.height
-        and all(_assigns_locals(statement, program) for statement in others)
+        and next(iter(program.tensors)) in outputs
+        and all(
+            program.tensors[output].innermost().shape[0] == loop.height
+            if output
+            else assigns_locals(statement, program)
+            for statement, output in zip(loop.epilogue, outputs, strict=True)
+        )
         and all(
             keeps_rows(node, program)
-            for node in (loop.left, loop.factor or loop.left, *(s.value for s in loop.epilogue))  # type: ignore[attr-defined]
+            for node in (loop.left, *factors, *(s.value for s in loop.epilogue))  # type: ignore[attr-defined]
         )
     )
+
+
+def stored(statement: ast.stmt, program: Program) -> str | None:
+    """Return the parameter that a statement stores a whole tile in."""
+    match statement:
+        case ast.Assign([ast.Name(name)]) if name in program.tensors:
+            return name
+
+    return None
 
 
 def keeps_rows(node: ast.expr, program: Program, functions: set[str] = ROWWISE) -> bool:
@@ -139,7 +201,7 @@ def keeps_rows(node: ast.expr, program: Program, functions: set[str] = ROWWISE) 
     return all(keeps_rows(operand, program, functions) for operand in operands)
 
 
-def _assigns_locals(statement: ast.stmt, program: Program) -> bool:
+def assigns_locals(statement: ast.stmt, program: Program) -> bool:
     match statement:
         case ast.Assign([target]) | ast.AugAssign(target):
             return not names(target) & program.tensors.keys()

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from ninetoothed import Symbol, Tensor
 
-from ntops_quant.language.indices import ONCE
+from ntops_quant.language.indices import FILLED, ONCE
 from ntops_quant.runtime.compiler import device, masks
-from ntops_quant.runtime.compiler.front import NTL, Program, called, names, parse
+from ntops_quant.runtime.compiler.front import NTL, Program, called, names, parse, substituted
 from ntops_quant.runtime.compiler.generate import Generator, decode, distance
-from ntops_quant.runtime.compiler.product_loop import ProductLoop, tile_read
+from ntops_quant.runtime.compiler.product_loop import ProductLoop, assigns_locals, stored, tile_read
 
 INDEX, LANE = "ninetoothed_index_", "ninetoothed_lane_"  # In the grid, and in a tile.
 
@@ -98,12 +98,18 @@ def place(program: Program, loop: ProductLoop, node: ast.expr) -> Place:
     )
 
 
-def substituted(text: str, values: Mapping[str, str]) -> str:
-    class Substitute(ast.NodeTransformer):
-        def visit_Name(self, node: ast.Name) -> ast.AST:
-            return parse(values.get(node.id, node.id))
+def filled(program: Program, loop: ProductLoop) -> str | None:
+    """Return how many rows a program's results have, if the rows of each are one segment's."""
 
-    return ast.unparse(Substitute().visit(ast.parse(text)))
+    def count(output: str | None) -> str | None:
+        offsets = place(program, loop, parse(output)).offsets if output else []
+        calls = (node for text in offsets for node in ast.walk(parse(text)))
+
+        return next((ast.unparse(node) for node in calls if called(node) == FILLED), None)
+
+    counts = {count(stored(s, program)) for s in loop.epilogue if not assigns_locals(s, program)}
+
+    return counts.pop() if len(counts) == 1 else None
 
 
 class Lowering(Generator):
@@ -131,6 +137,12 @@ class Lowering(Generator):
     def load(self, where: Place) -> str:
         """Load a tile as it is stored. A single row or column is loaded as a vector."""
         return f"{NTL}.load({self._address(where)}, other={self._generate_other(where.tensor)})"
+
+    def address(self, where: Place, part: Part) -> str:
+        """Spell the pointers and the mask of a part of a tile, as the arguments of a call."""
+        self._part = part
+
+        return self._address(where)
 
     def widened(self, where: Place, loaded: str) -> str:
         axes = _long_axes(where)

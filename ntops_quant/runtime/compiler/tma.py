@@ -3,12 +3,13 @@
 import torch
 
 
-def fits_descriptor(tensor: torch.Tensor, dims: tuple[int, int] = (0, 1)) -> bool:
+def fits_descriptor(tensor: torch.Tensor, dims: tuple[int, ...] | None = None) -> bool:
     """TMA takes contiguous rows that each start on a 16-byte boundary."""
-    pitch = tensor.stride(dims[0]) * tensor.itemsize
+    *outer, inner = dims or range(tensor.ndim)
+    pitches = [tensor.stride(dim) * tensor.itemsize for dim in outer]
 
     return (
-        tensor.stride(dims[1]) == 1
-        and pitch % 16 == tensor.data_ptr() % 16 == 0
-        and min(pitch, tensor.numel()) > 0
+        tensor.stride(inner) == 1
+        and not any(at % 16 for at in (tensor.data_ptr(), *pitches))
+        and min(tensor.numel(), *pitches) > 0
     )

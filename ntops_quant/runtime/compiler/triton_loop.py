@@ -4,17 +4,17 @@ import ast
 import textwrap
 from collections.abc import Callable
 
-from ntops_quant.language.indices import FILLED, ONCE
+from ntops_quant.language.indices import ONCE
 from ntops_quant.runtime.compat import TRITON
 from ntops_quant.runtime.compiler import device, product_loop, tiles
-from ntops_quant.runtime.compiler.front import NTL, Program, called, names, parse
+from ntops_quant.runtime.compiler.front import NTL, Program, called, names, parse, substituted
 from ntops_quant.runtime.compiler.product_loop import ProductLoop, tile_read, transposed
 from ntops_quant.runtime.compiler.schedules import Loop
 from ntops_quant.runtime.compiler.tiles import Part, Place
 from ntops_quant.runtime.target import Target
 
 _DEVICE = device.__name__
-_COUNT, _RIGHT = "ninetoothed_count", "ninetoothed_right"
+_COUNT = "ninetoothed_count"
 
 
 def lower(program: Program, schedule: Loop, stages: int, target: Target) -> str | None:
@@ -26,12 +26,17 @@ def lower(program: Program, schedule: Loop, stages: int, target: Target) -> str 
 
     writer = _Writer(program, loop, schedule, stages, target)
     lines = tiles.indices(program, f"{NTL}.program_id(0)", schedule.band)
-    count = _filled(program, loop)
 
-    if count is None or not product_loop.is_rowwise(loop, program):
+    if (count := tiles.filled(program, loop)) is None:
         return "\n".join(lines + writer.tile([None]))
 
     lines += [f"{_COUNT} = {_DEVICE}.warp_uniform({count}, {target.ptx})"]
+
+    if not product_loop.is_rowwise(loop, program):
+        body = textwrap.indent("\n".join(writer.tile([None])), "    ")
+
+        return "\n".join([*lines, f"if {_COUNT} > 0:", body])
+
     heights = sorted({loop.height, *(h for h in schedule.heights if h < loop.height)})
 
     for below, height in zip([0, *heights], heights, strict=False):
@@ -51,15 +56,18 @@ class _Writer:
         self._tiles = tiles.Lowering(program, loop, lambda _, size: f"{NTL}.arange(0, {size})")
 
         # The operand that the tensor core takes as its left one stays in registers if computed.
-        first = loop.right if schedule.swap else loop.left
-        self._in_registers = loop.factor is None and not self._is_plain_load(first)
+        self._in_registers = any(
+            term.factor is None
+            and not self._is_plain_load(term.right if schedule.swap else loop.left)
+            for term in loop.terms
+        )
 
     def tile(self, parts: list[Part] | list[None]) -> list[str]:
-        """Spell the whole application. The parts share each step's right operand."""
+        """Spell the whole application. The parts share each step's right operands."""
         loop, swap = self._loop, self._schedule.swap
-        totals = [f"{loop.total}_{i}" for i in range(len(parts))]
         sizes = [part.size if part else loop.height for part in parts]
         early: dict[str, None] = {}
+        ahead: dict[str, str] = {}
 
         # Low tiles hide the wait for the epilogue's loads behind the loop. Tall ones lack registers.
         def read(where: Place) -> str:
@@ -70,79 +78,78 @@ class _Writer:
 
             return self._tiles.widened(where, loaded)
 
-        epilogue = []
+        def loads(at: str) -> list[str]:
+            return [
+                f"{x}_next = {substituted(load, {loop.counter: at})}" for load, x in ahead.items()
+            ]
 
-        for total, part in zip(totals, parts, strict=True):
-            epilogue += [f"{loop.total} = " + (f"{NTL}.trans({total})" if swap else total)]
+        zeros, epilogue = [], []
+
+        for i, (size, part) in enumerate(zip(sizes, parts, strict=True)):
+            shape = (loop.width, size) if swap else (size, loop.width)
+
+            for total, _, _ in loop.terms:
+                zeros += [f"{total}_{i} = {NTL}.zeros({shape}, {NTL}.float32)"]
+                epilogue += [
+                    f"{total} = " + (f"{NTL}.trans({total}_{i})" if swap else f"{total}_{i}")
+                ]
+
             epilogue += (self._tiles.lower(statement, part, read) for statement in loop.epilogue)
 
-        shapes = [(loop.width, size) if swap else (size, loop.width) for size in sizes]
-
-        # Naming the stages here makes Triton prefetch the factor's tiles along with the operands.
-        stages = f", num_stages={self._stages}" * (loop.factor is not None)
-
-        ahead: dict[str, str] = {}
-        step = self._step(totals, parts, ahead)
-
-        def loads(at: str) -> list[str]:
-            counter = {loop.counter: at}
-
-            return [f"{name}_next = {tiles.substituted(x, counter)}" for x, name in ahead.items()]
-
+        step = self._step(parts, ahead)
         step[:0] = (
             *(f"{name} = {name}_next" for name in ahead.values()),
             *loads(f"{NTL}.minimum({loop.counter} + 1, {loop.steps - 1})"),
         )
 
+        # Naming the stages here makes Triton prefetch the factors' tiles along with the operands.
+        stages = f", num_stages={self._stages}" * any(term.factor for term in loop.terms)
+
         return [
             *(f"_ = {text}" for text in early),
             *loads(f"{NTL}.full((), 0, {NTL}.int32)"),
-            *(
-                f"{t} = {NTL}.zeros({s}, {NTL}.float32)"
-                for t, s in zip(totals, shapes, strict=True)
-            ),
+            *zeros,
             f"for {loop.counter} in {NTL}.range({loop.steps}{stages}):",
             *(f"    {line}" for line in step),
             *epilogue,
         ]
 
-    def _step(
-        self, totals: list[str], parts: list[Part] | list[None], ahead: dict[str, str]
-    ) -> list[str]:
+    def _step(self, parts: list[Part] | list[None], ahead: dict[str, str]) -> list[str]:
         """`ahead` collects the loads that are to run a step early, with their results' names."""
         loop, swap, ptx = self._loop, self._schedule.swap, self._target.ptx
 
         def early(where: Place) -> str:
-            if not self._schedule.ahead or loop.counter not in names(
-                parse(self._tiles.load(where))
-            ):
-                return self._tiles.read(where)
+            load = self._tiles.load(where)
 
-            name = ahead.setdefault(self._tiles.load(where), f"ninetoothed_ahead_{len(ahead)}")
+            if self._schedule.ahead and loop.counter in names(parse(load)):
+                load = ahead.setdefault(load, f"ninetoothed_ahead_{len(ahead)}")
 
-            return self._tiles.widened(where, name)
+            return self._tiles.widened(where, load)
 
         lines = [f"{_DEVICE}.begin_step()"] * (
             self._in_registers and ptx and self._schedule.overlap
         )
         lines += (self._tiles.lower(statement, None, early) for statement in loop.step)
 
-        for i, (total, part) in enumerate(zip(totals, parts, strict=True)):
+        for i, part in enumerate(parts):
             left = f"ninetoothed_left_{i}"
             lines += [f"{left} = {self._operand(loop.left, part, early)}"]
 
-            if i == 0:
-                right = transposed(loop.right) if swap else loop.right
-                lines += [f"{_RIGHT} = {self._operand(right, None, early)}"]
+            for j, term in enumerate(loop.terms):
+                right, total = f"ninetoothed_right_{j}", f"{term.total}_{i}"
 
-            operands = f"{_RIGHT}, {NTL}.trans({left})" if swap else f"{left}, {_RIGHT}"
-            lines += [f"{total} = {self._added(total, operands, part)}"]
+                if i == 0:
+                    node = transposed(term.right) if swap else term.right
+                    lines += [f"{right} = {self._operand(node, None, early)}"]
+
+                operands = f"{right}, {NTL}.trans({left})" if swap else f"{left}, {right}"
+                lines += [f"{total} = {self._added(total, operands, term.factor, part)}"]
 
         return lines
 
-    def _added(self, total: str, operands: str, part: Part | None) -> str:
-        if self._loop.factor is not None:
-            factor = self._tiles.lower(self._loop.factor, part, self._as_vector)
+    def _added(self, total: str, operands: str, scale: ast.expr | None, part: Part | None) -> str:
+        if scale is not None:
+            factor = self._tiles.lower(scale, part, self._as_vector)
 
             if self._schedule.swap:
                 factor = ast.unparse(_swapped(parse(factor)))
@@ -209,14 +216,6 @@ def _parts(height: int) -> list[Part]:
     sizes = [1 << bit for bit in reversed(range(height.bit_length())) if height >> bit & 1]
 
     return [Part(sum(sizes[:i]), size) for i, size in enumerate(sizes)]
-
-
-def _filled(program: Program, loop: ProductLoop) -> str | None:
-    """Return how many rows a program's result has, if its rows are a segment's."""
-    offsets = tiles.place(program, loop, parse(next(iter(program.tensors)))).offsets
-    calls = (node for text in offsets for node in ast.walk(parse(text)))
-
-    return next((ast.unparse(node) for node in calls if called(node) == FILLED), None)
 
 
 def _reads_only_tiles(program: Program) -> bool:

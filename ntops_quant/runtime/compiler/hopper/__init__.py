@@ -14,8 +14,9 @@ from ntops_quant.runtime.compiler.generate import execute
 from ntops_quant.runtime.compiler.hopper import assembler, form, source
 from ntops_quant.runtime.compiler.hopper.boxes import Box
 from ntops_quant.runtime.compiler.hopper.form import ROWS, Form
-from ntops_quant.runtime.compiler.hopper.source import Variant, slab
+from ntops_quant.runtime.compiler.hopper.writer import Variant, slab
 from ntops_quant.runtime.compiler.schedules import Pipeline
+from ntops_quant.runtime.compiler.tma import fits_descriptor
 from ntops_quant.runtime.target import Target
 
 _OPERANDS = {torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16, torch.float16}
@@ -58,13 +59,16 @@ class Kernel:
             self._built[variant] = execute(text)[found.program.name], parameters
 
         boxes = {
-            "left": (found.left, slab(variant.rows), found.depth),
-            "right": (found.right, found.loop.width, found.depth),
-            **{f"column{i}": (found.columns[i][1], 1, slab(height)) for i in variant.columns},
+            f"right{i}": (box, found.loop.width, found.depth) for i, box in enumerate(found.rights)
         }
 
-        if found.output and variant.stored:
-            boxes["output"] = found.output, ROWS, variant.stored
+        for name, tile, *shape in (
+            ("left", found.left, slab(variant.rows), found.depth),
+            *((f"column{i}", tile, 1, slab(height)) for i, tile in enumerate(found.columns)),
+            ("output", found.output, ROWS, variant.stored),
+        ):
+            if name in variant.by_tma:
+                boxes[name] = tile.box, *shape  # type: ignore[assignment]
 
         count = _evaluate(str(math.prod(found.program.first.shape)), arguments)
         made = {f"nq_{name}_source": _descriptor(arguments, *box) for name, box in boxes.items()}
@@ -83,39 +87,55 @@ class Kernel:
 
     def _variant(self, arguments: Mapping[str, Any]) -> Variant | None:
         found, schedule, rows = self._form, self._schedule, self._form.loop.height
-        left, right = arguments[found.left.name], arguments[found.right.name]
+        height, width = found.loop.height, found.loop.width
+        left, output = arguments[found.left.name], arguments[found.output.name]
+        rights = [arguments[box.name] for box in found.rights]
 
         # A row of a step must be as wide as the swizzle of shared memory.
         if not (
-            {left.dtype, right.dtype} <= _OPERANDS
-            and (left.dtype == right.dtype or left.itemsize == right.itemsize == 1)
+            all(right.dtype in _OPERANDS for right in (left, *rights))
+            and all(
+                left.dtype == right.dtype or left.itemsize == right.itemsize == 1
+                for right in rights
+            )
             and found.depth * left.itemsize == 128
-            and found.left.fits(left)
-            and found.right.fits(right)
+            and (found.left.box.fits(left) if found.left.box else _can_copy(left))
+            and all(box.fits(right) for box, right in zip(found.rights, rights, strict=True))
         ):
             return None
 
-        if found.rows and rows == ROWS and (wanted := _evaluate(found.rows, arguments)) < rows:
+        if found.rows and found.left.box and rows == ROWS:
+            wanted = min(_evaluate(found.rows, arguments), rows)
             rows = 8 if wanted <= 8 else wanted + -wanted % 16
 
         columns = tuple(
-            i
-            for i, (_, box) in enumerate(found.columns)
-            if arguments[box.name].dtype == torch.float32 and box.fits(arguments[box.name])
+            i for i, tile in enumerate(found.columns) if arguments[tile.name].dtype == torch.float32
         )
-        height, width = found.loop.height, found.loop.width
-        stage = schedule.steps * ((height + width) * 128 + height * 4 * len(columns))
+        moved = {"left": found.left, **{f"column{i}": found.columns[i] for i in columns}}
+        moved |= {"output": found.output} if output.dtype in _RESULTS else {}
+        by_tma = {
+            name for name, tile in moved.items() if tile.box and tile.box.fits(arguments[tile.name])
+        }
+
+        # The result goes through shared memory too: by TMA, if need be in halves, or for its layout.
+        each = schedule.groups * ROWS * output.itemsize
+        least = width // 2 if "output" in by_tma else width * (output.itemsize < 4)
+        stage = schedule.steps * ((height + width * len(rights)) * 128 + height * 4 * len(columns))
         room = self._target.shared_bytes - _SPARE_BYTES
-        schedule = schedule._replace(stages=min(schedule.stages, room // stage))
-        room -= schedule.stages * stage
-        stored = 0
+        schedule = schedule._replace(stages=min(schedule.stages, (room - least * each) // stage))
+        stored = width if least and width * each <= room - schedule.stages * stage else least
 
-        if found.output and found.output.fits(output := arguments[found.output.name]):
-            each = schedule.groups * ROWS * output.itemsize
-            widths = (width, width // 2) if output.dtype in _RESULTS else ()
-            stored = next((size for size in widths if size * each <= room), 0)
+        if schedule.stages < 1:
+            return None
 
-        return Variant(schedule, left.itemsize, rows, columns, stored) if schedule.stages else None
+        return Variant(schedule, left.itemsize, rows, columns, frozenset(by_tma), stored)
+
+
+def _can_copy(tensor: torch.Tensor) -> bool:
+    """Threads copy 16 bytes at a time, and Triton knows of a stride only whether 16 divides it."""
+    return fits_descriptor(tensor) and not any(
+        size % 16 for size in (tensor.shape[-1], *tensor.stride()[:-1])
+    )
 
 
 def _descriptor(arguments: Mapping[str, Any], box: Box, *shape: int) -> Any:
@@ -123,7 +143,7 @@ def _descriptor(arguments: Mapping[str, Any], box: Box, *shape: int) -> Any:
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-    tensor = arguments[box.name]
+    tensor, rank = arguments[box.name], len(box.dims)
     row = shape[1] * tensor.itemsize
     swizzle = min(row, 128) if shape[0] >= 8 and row >= 32 else 0
 
@@ -131,8 +151,8 @@ def _descriptor(arguments: Mapping[str, Any], box: Box, *shape: int) -> Any:
         tensor,
         [tensor.size(dim) for dim in box.dims],
         [tensor.stride(dim) for dim in box.dims],
-        list(shape),
-        NVMMASharedLayout(swizzle, 8 * tensor.itemsize, rank=2),
+        [*[1] * (rank - 2), *shape],
+        NVMMASharedLayout(swizzle, 8 * tensor.itemsize, rank=rank),
     )
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from ntops_quant.runtime.compiler import masks
-from ntops_quant.runtime.compiler.front import names, parse
-from ntops_quant.runtime.compiler.tiles import LANE, Place, substituted
+from ntops_quant.runtime.compiler.front import names, parse, substituted
+from ntops_quant.runtime.compiler.tiles import LANE, Place
 from ntops_quant.runtime.compiler.tma import fits_descriptor
 
 _LANES = {f"{LANE}0", f"{LANE}1"}
@@ -16,17 +16,18 @@ _OUTSIDE = 1 << 30  # TMA reads zeros there, and writes nothing.
 
 class Box(NamedTuple):
     name: str  # The source's.
-    dims: tuple[int, int]  # Of the source: the strided one, then the contiguous one.
-    origin: tuple[str, str]
+    dims: tuple[int, ...]  # Of the source: any that pick a matrix, its strided and contiguous one.
+    origin: tuple[str, ...]
     conditions: list[str]  # Unless they all hold, the whole tile is masked.
 
     def coordinates(self, down: int = 0, across: int = 0) -> str:
-        outer, inner = f"{self.origin[0]} + {down}", f"{self.origin[1]} + {across}"
+        *matrix, top, left = self.origin
+        outer, inner = f"{top} + {down}", f"{left} + {across}"
 
         if self.conditions:
             outer = f"gl.where({masks.all_of(self.conditions)}, {outer}, -{_OUTSIDE})"
 
-        return f"[{outer}, {inner}]"
+        return f"[{', '.join([*matrix, outer, inner])}]"
 
     def fits(self, tensor: torch.Tensor) -> bool:
         return fits_descriptor(tensor, self.dims)
@@ -47,7 +48,11 @@ def box(where: Place, contiguous: int) -> Box | None:
     if len(inner) != 1 or len(outer) != 1 or inner == outer or None in origins or source.other:
         return None
 
-    dims = outer[0], inner[0]
+    dims = (
+        *(d for d in range(source.ndim) if d not in outer + inner and source.shape[d] != 1),
+        *outer,
+        *inner,
+    )
     bounds = {
         text
         for d in dims
@@ -55,14 +60,12 @@ def box(where: Place, contiguous: int) -> Box | None:
     }
     conditions = [text for text in where.conditions if text not in bounds]
 
-    if (
-        any(source.shape[d] != 1 for d in range(source.ndim) if d not in dims)
-        or any(names(parse(text)) & _LANES for text in conditions)
-        or not _is_aligned(parse(origins[dims[1]]))
+    if any(names(parse(text)) & _LANES for text in conditions) or not _is_aligned(
+        parse(origins[dims[-1]])
     ):
         return None
 
-    return Box(source.name, dims, (str(origins[dims[0]]), str(origins[dims[1]])), conditions)
+    return Box(source.name, dims, tuple(str(origins[d]) for d in dims), conditions)
 
 
 def _origin(offset: str) -> str | None:

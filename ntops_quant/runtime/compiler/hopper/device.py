@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ntops_quant.runtime.compat import TRITON
@@ -10,12 +11,44 @@ from ntops_quant.runtime.compat import TRITON
 barrier = gl.thread_barrier if TRITON == (3, 6) else gl.barrier
 
 
+@gluon.constexpr_function
+def _stacked(count: int, shape: list[int]) -> list[int]:
+    return [count, *shape]
+
+
 @gluon.jit
 def ring(source: tma.tensor_descriptor, slots: gl.constexpr) -> gl.shared_memory_descriptor:
     """Return shared memory for `slots` of a descriptor's boxes."""
-    shape: gl.constexpr = [slots, source.block_shape[0], source.block_shape[1]]
+    return gl.allocate_shared_memory(
+        source.dtype, _stacked(slots, source.block_shape), source.layout
+    )
 
-    return gl.allocate_shared_memory(source.dtype, shape, source.layout)
+
+@gluon.jit
+def copies(pointer: gl.tensor, shape: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Return shared memory for slots of operands or of vectors, which threads fill."""
+    dtype: gl.constexpr = pointer.dtype.element_ty
+    rank: gl.constexpr = len(shape) - 1
+    layout: gl.constexpr = gl.NVMMASharedLayout(
+        128 * (rank - 1), dtype.primitive_bitwidth, rank=rank
+    )
+
+    return gl.allocate_shared_memory(dtype, shape, layout)
+
+
+@gluon.jit
+def copy(slot: gl.shared_memory_descriptor, pointers: gl.tensor, mask: gl.tensor) -> None:
+    """Start a copy, which writes zeros for what is masked."""
+    async_copy.async_copy_global_to_shared(slot, pointers, gl.to_tensor(mask))
+
+
+@gluon.jit
+def as_operands(
+    slots: gl.shared_memory_descriptor, shape: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    layout: gl.constexpr = gl.NVMMASharedLayout(128, slots.dtype.primitive_bitwidth, rank=2)
+
+    return slots._reinterpret(slots.dtype, shape, layout)
 
 
 @gluon.jit
@@ -106,3 +139,14 @@ def store(
         hopper.fence_async_shared()
         barrier()
         tma.async_copy_shared_to_global(output, [at[0], at[1] + i * width], buffer)
+
+
+@gluon.jit
+def scatter(
+    value: gl.tensor, like: gl.tensor, layout: gl.constexpr, pointers: gl.tensor, mask: gl.tensor
+) -> None:
+    """Write `value` by the threads, once they hold it in `layout`."""
+    value, _ = gl.broadcast(gl.to_tensor(value), like)
+    gl.store(
+        pointers, gl.convert_layout(value.to(pointers.dtype.element_ty), layout), gl.to_tensor(mask)
+    )

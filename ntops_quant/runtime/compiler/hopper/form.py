@@ -1,10 +1,9 @@
 """Decides whether the Hopper back end can take a pair, and finds the tiles that it will move."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ntops_quant.language.indices import ONCE
 from ntops_quant.runtime.compiler import product_loop, tiles
 from ntops_quant.runtime.compiler.front import Program, names, parse
 from ntops_quant.runtime.compiler.hopper.boxes import Box, box
@@ -14,14 +13,26 @@ from ntops_quant.runtime.compiler.tiles import INDEX, LANE, Place
 ROWS = 64  # Of one `wgmma`.
 
 
+class Tile(NamedTuple):
+    """A tile that is kept in shared memory. Without a `box`, threads must move it."""
+
+    place: Place
+    box: Box | None
+
+    @property
+    def name(self) -> str:
+        return self.place.tensor.source.name
+
+
 class Form(NamedTuple):
     program: Program
     loop: ProductLoop
     depth: int  # Of a step.
-    left: Box
-    right: Box
-    columns: list[tuple[Place, Box]]  # The factor's tiles of one value for each row.
-    output: Box | None
+    left: Tile
+    rights: list[Box]
+    columns: list[Tile]  # The factors' tiles of one value for each row.
+    output: Tile
+    filled: str | None  # How many rows a tile has, if they are a segment's.
 
     # The output's number of rows, if every tile depends on the grid's row only by its own rows.
     # Then a tile may start at any row, and rows past the end need not be loaded.
@@ -34,42 +45,48 @@ def of(program: Program, groups: int, steps: int) -> Form | None:
     if not (loop and tiles.fits_one_grid(program) and product_loop.is_rowwise(loop, program)):
         return None
 
-    if not (tile_read(loop.left, program) and tile_read(loop.right, program)):
+    operands = [loop.left, *(term.right for term in loop.terms)]
+    scales = [term.factor for term in loop.terms if term.factor]
+
+    if not all(tile_read(operand, program) for operand in operands):
         return None
 
-    def places(*nodes: ast.AST | None) -> list[Place]:
-        reads = (read for node in nodes if node for read in _reads(node, program))
+    def places(nodes: Iterable[ast.AST]) -> list[Place]:
+        reads = (read for node in nodes for read in _reads(node, program))
 
         return [tiles.place(program, loop, read) for read in reads]
 
-    (left, right), factors = places(loop.left, loop.right), places(loop.factor)
-    *epilogue, output = places(
-        *loop.epilogue[:-1], loop.epilogue[-1].value, parse(next(iter(program.tensors)))
-    )  # type: ignore[attr-defined]
-    every = [left, right, *factors, *epilogue, output]
-    boxes = box(left, 1), box(right, 0)
+    (left, *rights), factors = places(operands), places(scales)
+    output = tiles.place(program, loop, parse(next(iter(program.tensors))))
+    inputs = [left, *rights, *factors, *places(s.value for s in loop.epilogue)]  # type: ignore[attr-defined]
+    boxes = [found for right in rights if (found := box(right, 0))]
 
+    # A warpgroup has the registers for two totals of 64 rows.
     if (
-        not (boxes[0] and boxes[1])
-        or any(hasattr(operand.tensor.source, "decode") for operand in (left, right))
-        or (left.shape[0], right.shape[1]) != (loop.height, loop.width)
+        len(boxes) < len(rights)
+        or any(hasattr(where.tensor.source, "decode") for where in (left, *rights))
+        or left.tensor.source.other
+        or left.shape[0] != loop.height
+        or {right.shape[1] for right in rights} != {loop.width}
         or output.shape != (loop.height, loop.width)
-        or loop.height not in (ROWS * groups, 2 * ROWS * groups)
-        or loop.width not in (16, 32, 64, 128, 256)
+        or loop.height % (ROWS * groups)
+        or loop.height * len(rights) > 2 * ROWS * groups
+        or loop.width not in (16, 32, 64, 128)
         or loop.steps % steps
-        or any(ONCE in offset for where in every for offset in where.offsets)
         or any(tensor.constexpr for tensor in program.tensors.values())
-        or (loop.factor and not product_loop.keeps_rows(loop.factor, program, set()))
+        or not all(product_loop.keeps_rows(factor, program, set()) for factor in scales)
     ):
         return None
 
-    columns = [(p, box(p, 0)) for p in factors if p.shape == (loop.height, 1)]
-    in_place = any(where.tensor is output.tensor for where in every[:-1])
+    # By their addresses, since several factors may read one column.
+    columns = {(id(p.tensor), *p.offsets): p for p in factors if p.shape == (loop.height, 1)}
+    outputs = [program.tensors[x] for s in loop.epilogue if (x := product_loop.stored(s, program))]
+    in_place = any(where.tensor is tensor for where in inputs for tensor in outputs)
     row = f"{INDEX}0 * {loop.height} + {LANE}0"
-    movable = row in output.offsets and row in left.offsets and not in_place
+    movable = row in output.offsets and row in left.offsets and len(outputs) == 1 and not in_place
     movable &= not any(
         f"{INDEX}0" in names(parse(replaced(text, row, "0")))
-        for where in every
+        for where in (*inputs, output)
         for text in (*where.offsets, *where.conditions)
     )
 
@@ -77,12 +94,19 @@ def of(program: Program, groups: int, steps: int) -> Form | None:
         program,
         loop,
         left.shape[1],
-        boxes[0],
-        boxes[1],
-        [(where, found) for where, found in columns if found],
-        box(output, 1),
+        _tile(left, 1),
+        boxes,
+        [_tile(where, 0) for where in columns.values() if not where.tensor.source.other],
+        _tile(output, 1),
+        tiles.filled(program, loop),
         str(output.tensor.source.shape[output.offsets.index(row)]) if movable else None,
     )
+
+
+def _tile(where: Place, contiguous: int) -> Tile:
+    found = box(where, contiguous)
+
+    return Tile(where, found if found and len(found.dims) == 2 else None)
 
 
 def replaced(source: str, old: str, new: str) -> str:

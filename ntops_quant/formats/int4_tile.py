@@ -1,0 +1,129 @@
+"""Device functions that decode a tile of packed INT4 weights. Axes are named as in `runs.py`.
+
+Scales and zero points are `[group, (slab, line, half)]`, where a group has one or more of 32 columns.
+"""
+
+import functools
+
+import triton
+import triton.language as tl
+
+from ntops_quant.formats import run_tiles
+from ntops_quant.formats.weights import WeightFormat
+
+
+@functools.cache
+def weight_format(group: int, stored: str, dtype: str, ptx: bool, free_joins: bool) -> WeightFormat:
+    """Decode to `dtype`, with scales that are `stored` as "bfloat16", "float16" or "float32"."""
+    function = decode_packed if ptx and free_joins else decode_by_shifts
+    decode = functools.partial(function, stored=getattr(tl, stored), dtype=getattr(tl, dtype))
+
+    return WeightFormat("int4", group, 16 if stored == "float32" else 8, decode)
+
+
+@triton.jit
+def decode_packed(
+    words: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor | None,
+    tops: None,
+    stored: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """Return the `[rows, K]` weights, two to an instruction."""
+    # With these bits, the last place of a 16-bit float is worth one, so a code adds itself to it.
+    base: tl.constexpr = 0x4300 if dtype == tl.bfloat16 else 0x6400
+    word = run_tiles.by_row(words)
+    pairs = run_tiles.joined(
+        _pair(word, base), _pair(word >> 4, base), _pair(word >> 8, base), _pair(word >> 12, base)
+    )
+    pairs = tl.reshape(
+        pairs, (word.shape[0], scales.shape[0], word.shape[1] * 4 // scales.shape[0], 4)
+    )
+
+    zero = tl.full((), 8, tl.int16) if zeros is None else _by_row(zeros, tl.int16)
+    pairs = run_tiles.packed(pairs, zero | base, "sub", dtype)
+
+    if stored == dtype:
+        values = run_tiles.sides(
+            run_tiles.packed(pairs, _by_row(scales, tl.int16), "mul", dtype), dtype
+        )
+    else:
+        factors = _by_row(scales, stored).to(tl.float32)[:, :, :, :, None]
+        values = (run_tiles.sides(pairs, dtype).to(tl.float32) * factors).to(dtype)
+
+    return run_tiles.as_matrix(values)
+
+
+@triton.jit
+def decode_by_shifts(
+    words: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor | None,
+    tops: None,
+    stored: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """This is `decode_packed` in plain Triton, on the axes of `run_tiles.rows_last`."""
+    word = run_tiles.rows_last(words)
+    pair, side = (
+        tl.arange(0, 4)[None, :, None, None, None],
+        tl.arange(0, 2)[None, None, None, :, None],
+    )
+
+    # The bits of 2^23 + code. Converting an integer is slower.
+    codes = (
+        (word >> pair * 4 + side * 16 & 15 | 0x4B000000).to(tl.uint32).to(tl.float32, bitcast=True)
+    )
+    codes = tl.reshape(
+        codes, (scales.shape[0], word.shape[0] * 32 // scales.shape[0], word.shape[4])
+    )
+
+    zero = 8.0 if zeros is None else _rows_last(zeros, tl.int16).to(tl.float32)
+    values = (codes - (zero + 2.0**23)) * _rows_last(scales, stored).to(tl.float32)
+
+    return tl.trans(tl.reshape(values, (word.shape[0] * 32, word.shape[4])).to(dtype))
+
+
+@triton.jit
+def _pair(word: tl.tensor, base: tl.constexpr) -> tl.tensor:
+    """Return `word & 0x000F000F | base`, for both halves, in one instruction."""
+    bits = tl.full((), base << 16 | base, tl.uint32)
+
+    return tl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, 0x000F000F, $2, 0xEA;",
+        "=r,r,r",
+        [word, bits],
+        tl.uint32,
+        is_pure=True,
+        pack=1,
+    )
+
+
+@triton.jit
+def _by_row(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Return `[row, group, 1, 1]`."""
+    values = (
+        words if dtype == tl.float32 else tl.join(words.to(tl.int16), (words >> 16).to(tl.int16))
+    )
+    groups: tl.constexpr = words.shape[0]
+    rows: tl.constexpr = values.numel // groups
+    values = tl.permute(tl.reshape(values, (groups, rows // 16, 8, 2)), (1, 3, 2, 0))
+
+    return tl.reshape(values, (rows, groups, 1, 1)).to(dtype, bitcast=True)
+
+
+@triton.jit
+def _rows_last(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Return `[group, 1, row]`."""
+    groups: tl.constexpr = words.shape[0]
+
+    if dtype == tl.float32:
+        values = tl.permute(
+            tl.reshape(words, (groups, words.numel // groups // 16, 8, 2)), (0, 1, 3, 2)
+        )
+    else:
+        word = tl.reshape(words, (groups, words.numel // groups // 8, 1, 8))
+        values = (word >> tl.arange(0, 2)[None, None, :, None] * 16).to(tl.int16)
+
+    return tl.reshape(values, (groups, 1, values.numel // groups)).to(dtype, bitcast=True)

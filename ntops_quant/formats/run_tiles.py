@@ -1,0 +1,74 @@
+"""Device functions that bring a tile of words, as `runs.py` packs them, into a matrix's order.
+
+From Triton 3.3 on, these reshapes and permutations only rename registers: the packed order is the
+one in which `wgmma` wants its left operand. Axes are named as in the packer.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def by_row(words: tl.tensor) -> tl.tensor:
+    """Return `[row, group, lane]`."""
+    chunks: tl.constexpr = words.shape[0]
+    rows: tl.constexpr = words.shape[1] * words.shape[2] // 8
+
+    # From [chunk, slab, line, lane, half, group].
+    word = tl.reshape(words.to(tl.uint32, bitcast=True), (chunks, rows // 16, 8, 4, 2, 2))
+
+    return tl.reshape(tl.permute(word, (1, 4, 2, 0, 5, 3)), (rows, chunks * 2, 4))
+
+
+@triton.jit
+def rows_last(words: tl.tensor) -> tl.tensor:
+    """Return `[group, 1, lane, 1, row]`, with room for the pair and the side.
+
+    This is for a Triton that moves each join through shared memory. There, threads lie along the
+    last axes, so each keeps its words and opens them in place.
+    """
+    groups: tl.constexpr = words.shape[0] * 2
+    slabs: tl.constexpr = words.shape[1] * words.shape[2] // 128
+    word = tl.reshape(words.to(tl.uint32, bitcast=True), (groups // 2, slabs, 8, 4, 2, 2))
+
+    return tl.reshape(tl.permute(word, (0, 5, 3, 1, 4, 2)), (groups, 1, 4, 1, slabs * 16))
+
+
+@triton.jit
+def joined(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
+    """Return `[row, group, pair, lane]` of the four pairs that `by_row`'s words hold."""
+    pairs = tl.permute(tl.join(tl.join(first, second), tl.join(third, fourth)), (0, 1, 4, 3, 2))
+
+    return tl.reshape(pairs, (first.shape[0], first.shape[1], 4, 4))
+
+
+@triton.jit
+def packed(
+    pairs: tl.tensor, other: tl.tensor, operation: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """Apply "mul" or "sub" to both halves of each pair and the 16-bit float whose bits are `other`."""
+    kind: tl.constexpr = ".bf16x2" if dtype == tl.bfloat16 else ".f16x2"
+
+    return tl.inline_asm_elementwise(
+        "{.reg .b32 p; mov.b32 p, {$2, $2}; " + operation + kind + " $0, $1, p;}",
+        "=r,r,h",
+        [pairs, other.to(tl.int16)],
+        tl.uint32,
+        is_pure=True,
+        pack=1,
+    )
+
+
+@triton.jit
+def sides(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Open pairs of 16-bit floats into a last axis, in a way that the assembler sees to be free."""
+    low, high = tl.inline_asm_elementwise(
+        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (tl.int16, tl.int16), is_pure=True, pack=1
+    )
+
+    return tl.join(low, high).to(dtype, bitcast=True)
+
+
+@triton.jit
+def as_matrix(values: tl.tensor) -> tl.tensor:
+    return tl.reshape(values, (values.shape[0], values.numel // values.shape[0]))

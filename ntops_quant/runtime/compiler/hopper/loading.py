@@ -1,0 +1,71 @@
+"""Writes the code of the warps that fill the stages.
+
+Boxes come by TMA, which takes one thread. Any other tile, such as one of gathered rows, is copied by
+the threads of four warps with `cp.async`.
+"""
+
+from collections.abc import Iterator
+
+from ntops_quant.runtime.compiler.hopper.form import Tile
+from ntops_quant.runtime.compiler.hopper.writer import Writer, slab
+from ntops_quant.runtime.compiler.tiles import Part
+
+
+class Loading(Writer):
+    def lines(self) -> list[str]:
+        form, variant = self._form, self._variant
+        rows = self._loop.width * len(form.rights) + variant.rows * ("left" in variant.by_tma)
+        size = rows * form.depth * variant.itemsize
+        size += sum(
+            self._loop.height * 4 for i in variant.columns if f"column{i}" in variant.by_tma
+        )
+        turn = [
+            "mbarrier.wait(nq_empty_ring.index(nq_stage), nq_phase ^ 1)",
+            "nq_ready = nq_full_ring.index(nq_stage)",
+            f"mbarrier.expect(nq_ready, {size * self._steps})",
+        ]
+
+        for step in range(self._steps):
+            turn += (self._at(line, step) for line in self._step(step))
+
+        turn += ["async_copy.mbarrier_arrive(nq_ready, False)"] * bool(variant.copied)
+
+        return [
+            f"nq_rows: gl.constexpr = gl.BlockedLayout([1, {16 // variant.itemsize}], [4, 8], [4, 1], [1, 0])",
+            "nq_line: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])",
+            *self._each_tile(self._if_filled(0, self._each_turn(turn))),
+        ]
+
+    def _step(self, step: int) -> Iterator[str]:
+        for i, box in enumerate(self._form.rights):
+            yield _by_tma(f"right{i}", box.coordinates(), self._slot(step, 1))
+
+        yield from self._moves("left", self._form.left, self._variant.rows, step)
+
+        for i in self._variant.columns:
+            yield from self._moves(f"column{i}", self._form.columns[i], self._loop.height, step)
+
+    def _moves(self, name: str, tile: Tile, rows: int, step: int) -> Iterator[str]:
+        size = slab(rows)
+
+        for first in range(0, rows, size):
+            slot = self._slot(step, self._loop.height // size, first // size)
+
+            if tile.box and name in self._variant.by_tma:
+                corner = (first, 0) if name == "left" else (0, first)
+
+                yield _by_tma(name, tile.box.coordinates(*corner), slot)
+            else:
+                lowering = (
+                    self._lowering("nq_rows") if name == "left" else self._lowering("nq_line", 1)
+                )
+                address = lowering.address(tile.place, Part(first, size))
+
+                yield f"nq_device.copy(nq_{name}_ring.index({slot}), {address})"
+
+
+def _by_tma(name: str, coordinates: str, slot: str) -> str:
+    return (
+        f"tma.async_copy_global_to_shared(nq_{name}_source, {coordinates}, nq_ready,"
+        f" nq_{name}_ring.index({slot}))"
+    )

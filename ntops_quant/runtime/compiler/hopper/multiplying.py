@@ -1,0 +1,126 @@
+"""Writes the code of a warpgroup that multiplies.
+
+It keeps one or two totals of 64 rows: for two parts of the tile's rows, or for two of the loop's terms.
+"""
+
+import ast
+
+from ntops_quant.runtime.compiler import product_loop
+from ntops_quant.runtime.compiler.hopper.form import ROWS, Form
+from ntops_quant.runtime.compiler.hopper.writer import Variant, Writer, indented
+from ntops_quant.runtime.compiler.tiles import Part, Place
+
+_WAIT = "mbarrier.wait(nq_full_ring.index(nq_stage), nq_phase)"
+_RELEASE = "nq_device.release(nq_empty_ring.index(nq_stage))"
+
+
+class Multiplying(Writer):
+    def __init__(self, form: Form, variant: Variant, group: int) -> None:
+        super().__init__(form, variant)
+        count = self._loop.height // (ROWS * self._groups)
+        self._group, self._tiles = group, self._lowering("nq_mma")
+        self._parts = [Part((group * count + i) * ROWS, ROWS) for i in range(count)]
+        self._sums = [(part, j) for part in self._parts for j in range(len(self._loop.terms))]
+        self._ahead: dict[tuple[str, int], str] = {}  # The loads that run a turn before their use.
+
+    def lines(self) -> list[str]:
+        turn, width = self._turn(), self._loop.width
+        body = [f"nq_total{i} = nq_zero" for i in range(len(self._sums))] + ["nq_product = nq_zero"]
+        body += (f"{name}_next = {self._at(*load, '0')}" for load, name in self._ahead.items())
+        body += self._each_turn(turn)
+        body += (line for part in self._parts for line in self._epilogue(part))
+        body = self._if_filled(self._parts[0].first, body)
+
+        # A warpgroup without rows only hands the stages back.
+        if self._form.filled and self._group:
+            body += ["else:", indented(self._if_filled(0, self._each_turn([_WAIT, _RELEASE])))]
+
+        instruction = [16, width, 32 // self._variant.itemsize]
+
+        return [
+            f"nq_mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], {instruction})",
+            f"nq_rows: gl.constexpr = gl.BlockedLayout([1, 8], [{256 // width}, {width // 8}], [4, 1], [1, 0])",
+            f"nq_zero = gl.zeros(({ROWS}, {width}), gl.float32, nq_mma)",
+            "nq_never = nq_device.never()",
+            *self._each_tile(body),
+            "tma.store_wait(0)",
+        ]
+
+    def _turn(self) -> list[str]:
+        single = len(self._sums) == 1
+        products = [
+            self._product(step, i) for step in range(self._steps) for i in range(len(self._sums))
+        ]
+        lines = [f"nq_coming = gl.minimum(nq_turn + 1, {self._turns - 1})"]
+        lines += (f"{name} = {name}_next" for name in self._ahead.values())
+        lines += (
+            f"{name}_next = {self._at(*load, 'nq_coming')}" for load, name in self._ahead.items()
+        )
+        lines += [_WAIT]
+
+        # With one total, all of a stage's products are in flight at once. Two take turns.
+        lines += (line for start, _, _ in products for line in start * single)
+
+        for i, (start, product, addition) in enumerate(products):
+            later = len(products) - 1 - i
+            lines += start * (not single)
+            lines += [f"{product} = hopper.warpgroup_mma_wait({later * single}, [nq_running{i}])"]
+            lines += [_RELEASE] * (not later)
+            lines += [addition]
+
+        return lines
+
+    def _product(self, step: int, nth: int) -> tuple[list[str], str, str]:
+        """Return the lines that start a product, its name once it is done, and its addition."""
+        (part, term), single = self._sums[nth], len(self._sums) == 1
+        number, total = step * len(self._sums) + nth, f"nq_total{nth}"
+        slot, lines = self._slot(step, self._loop.height // ROWS, part.first // ROWS), []
+
+        def read(where: Place) -> str:
+            for i in self._variant.columns:
+                if where == self._form.columns[i].place:
+                    name = f"nq_column{i}_{number}"
+                    lines.append(
+                        f"{name} = nq_column{i}_parts.index({slot}).load(gl.SliceLayout(1, nq_mma))"
+                    )
+
+                    return self._tiles.widened(where, name)
+
+            name = f"nq_ahead{len(self._ahead)}"
+
+            return self._tiles.widened(
+                where, self._ahead.setdefault((self._tiles.load(where), step), name)
+            )
+
+        product = f"nq_product{number}" if single else "nq_product"
+        start = "nq_zero, use_acc=False" if single else f"{product}, use_acc=nq_never"
+        factor = self._loop.terms[term].factor or ast.Constant(1.0)
+        scale = self._at(self._tiles.lower(factor, part, read), step)
+        lines.append(
+            f"nq_running{number} = hopper.warpgroup_mma(nq_left_parts.index({slot}),"
+            f" nq_right{term}_parts.index({self._slot(step, 1)}).permute((1, 0)), {start}, is_async=True)"
+        )
+
+        return lines, product, f"{total} = nq_device.add({total}, {product}, {scale})"
+
+    def _epilogue(self, part: Part) -> list[str]:
+        program, (output, box) = self._form.program, self._form.output
+        terms = enumerate(self._loop.terms)
+        lines = [f"{term.total} = nq_total{self._sums.index((part, j))}" for j, term in terms]
+
+        for statement in self._loop.epilogue:
+            if product_loop.stored(statement, program) != next(iter(program.tensors)):
+                lines += [self._tiles.lower(statement, part)]
+                continue
+
+            value = self._tiles.lower(statement.value, part)  # type: ignore[attr-defined]
+
+            if box and "output" in self._variant.by_tma:
+                where = f"nq_output_source, {box.coordinates(part.first)}, nq_output_ring.index({self._group})"
+                lines += [f"nq_device.store({where}, {value}, nq_zero)"]
+            else:
+                layout = "nq_rows" if self._variant.stored else "nq_mma"
+                address = self._lowering(layout).address(output, part)
+                lines += [f"nq_device.scatter({value}, nq_zero, {layout}, {address})"]
+
+        return lines

@@ -1,0 +1,84 @@
+"""What the code of a pipeline's warps has in common: the ring of stages, and the loop over tiles."""
+
+import textwrap
+from typing import NamedTuple
+
+from ntops_quant.runtime.compiler import tiles
+from ntops_quant.runtime.compiler.front import substituted
+from ntops_quant.runtime.compiler.hopper.form import Form, replaced
+from ntops_quant.runtime.compiler.schedules import Pipeline
+from ntops_quant.runtime.compiler.tiles import INDEX
+
+
+class Variant(NamedTuple):
+    """What depends on a launch's tensors."""
+
+    schedule: Pipeline
+    itemsize: int  # Of the operands.
+    rows: int  # How many of a tile's rows are loaded.
+    columns: tuple[int, ...]  # Those of the form's that come through the stages.
+    by_tma: frozenset[str]  # Of "left", "column<i>" and "output". Threads move the others.
+    stored: int  # How many of the result's columns go through shared memory at a time.
+
+    @property
+    def copied(self) -> list[str]:
+        """The tiles that the loading warps' threads copy."""
+        staged = "left", *(f"column{i}" for i in self.columns)
+
+        return [name for name in staged if name not in self.by_tma]
+
+
+def slab(rows: int) -> int:
+    """Return the height of one copy: a box's sizes are powers of two."""
+    return rows & -rows
+
+
+def indented(lines: list[str]) -> str:
+    return textwrap.indent("\n".join(lines), "    ")
+
+
+class Writer:
+    def __init__(self, form: Form, variant: Variant) -> None:
+        self._form, self._variant, self._loop = form, variant, form.loop
+        self._groups, self._steps, self._stages, self._band = variant.schedule
+        self._turns = form.loop.steps // self._steps
+
+    def _lowering(self, layout: str, rank: int = 2) -> tiles.Lowering:
+        """Return what spells the loads and stores of tiles that the threads hold in `layout`."""
+
+        def arange(axis: int, size: int) -> str:
+            along = f"gl.SliceLayout({1 - axis}, {layout})" if rank == 2 else layout
+
+            return f"gl.arange(0, {size}, {along})"
+
+        return tiles.Lowering(self._form.program, self._loop, arange)
+
+    def _each_turn(self, turn: list[str]) -> list[str]:
+        advance = f"nq_stage, nq_phase = nq_device.advance(nq_stage, nq_phase, {self._stages})"
+
+        return [f"for nq_turn in range({self._turns}):", indented([*turn, advance])]
+
+    def _each_tile(self, body: list[str]) -> list[str]:
+        lines = tiles.indices(self._form.program, "nq_tile", self._band)
+
+        # TMA is slow to fill in rows that do not exist, so the last tile overlaps the one before.
+        if self._form.rows:
+            top, height = f"{INDEX}0 * {self._loop.height}", self._loop.height
+            lines += [f"nq_top = nq_device.within({top}, {self._form.rows} - {height})"]
+            body = [replaced("\n".join(body), top, "nq_top")]
+
+        return [
+            "nq_stage, nq_phase = 0, 0",
+            "for nq_tile in range(gl.program_id(0), nq_tiles, gl.num_programs(0)):",
+            indented([*lines, *body]),
+        ]
+
+    def _if_filled(self, row: int, body: list[str]) -> list[str]:
+        """Run `body` unless the tile's segment ends before `row`."""
+        return [f"if {self._form.filled} > {row}:", indented(body)] if self._form.filled else body
+
+    def _slot(self, step: int, each: int, nth: int = 0) -> str:
+        return f"nq_stage * {self._steps * each} + {step * each + nth}"
+
+    def _at(self, text: str, step: int, turn: str = "nq_turn") -> str:
+        return substituted(text, {self._loop.counter: f"{turn} * {self._steps} + {step}"})

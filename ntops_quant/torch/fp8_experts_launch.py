@@ -1,0 +1,175 @@
+"""Launches the block-scaled FP8 GEMM by expert, alone or as the projections of an expert layer."""
+
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from ntops_quant import runtime, tuning
+from ntops_quant.formats import fp8
+from ntops_quant.kernels.device.activation import gated
+from ntops_quant.kernels.gemm import block_scaled_experts
+from ntops_quant.kernels.moe import list_tiles
+from ntops_quant.torch import routing
+from ntops_quant.torch.fp8_launch import Operand, bound, for_dot, step_of
+from ntops_quant.torch.fp8_quant import cast_groups
+from ntops_quant.torch.routing import Activation, Routes
+
+
+class _Launcher:
+    """The GEMMs over one set of `count` rows, which share the tables of their tiles."""
+
+    def __init__(self, count: int, ends: torch.Tensor | None, routes: Routes | None) -> None:
+        self._count, self._ends, self._routes = count, ends, routes
+        self._tables: dict[int, torch.Tensor] = {}
+
+    def tiles(self, a: Operand, b: Operand, role: str) -> tuning.Fp8Tiles:
+        (experts, n, k), target = b.values.shape, runtime.target_of(b.values.device)
+        step = step_of(k, a.block[1], b.block[1])
+        fits = a.scale is not None and all(runtime.fits_descriptor(x.values) for x in (a, b))
+        tma = (
+            target.tma and step == 128 and fits and b.block[0] % 128 == 0 and self._ends is not None
+        )
+        rows = self._routes.share(experts) if self._routes else self._count
+        tiles = tuning.fp8_experts(rows, experts, n, k, role, tma, target)
+
+        return tiles._replace(block_m=tuning.FEW_ROUTES) if self._ends is None else tiles
+
+    def launch(
+        self,
+        tiles: tuning.Fp8Tiles,
+        a: Operand,
+        weights: dict[str, Operand],
+        options: dict[str, Any],
+        **arguments: Any,
+    ) -> None:
+        b, routes, target = (
+            next(iter(weights.values())),
+            self._routes,
+            runtime.target_of(a.values.device),
+        )
+        by_ids = routes if self._ends is None else None
+        table = self._table(tiles.block_m, target) if tiles.groups else None
+        left, left_decoder = for_dot(a.values, False, target)
+
+        for name, operand in weights.items():
+            arguments[name], right_decoder = for_dot(operand.values, False, target)
+            arguments[f"scale_{name}"] = operand.scale
+
+        settings = tiles.settings() | options
+        del settings["splits"]
+
+        runtime.kernel(
+            block_scaled_experts.premake,
+            target,
+            shape=tuple(b.values.shape),
+            blocks=(a.block, b.block),
+            decoders=(left_decoder, right_decoder),
+            step=step_of(b.values.shape[2], a.block[1], b.block[1]),
+            top=routes.ids.shape[1] if routes else 1,
+            map_size=by_ids.map_size if by_ids else 0,
+            warp_size=target.warp_size,
+            **settings,
+        )(
+            a=left,
+            scale_a=a.scale,
+            ends=self._ends if table is None else None,
+            table=table,
+            ids=by_ids and by_ids.ids,
+            expert_map=by_ids and by_ids.expert_map,
+            order=routes and routes.order,
+            **arguments,
+        )
+
+    def _table(self, height: int, target: runtime.Target) -> torch.Tensor:
+        assert self._ends is not None
+
+        if height not in self._tables:
+            busy = min(self._count, len(self._ends))
+            shape = busy + (self._count - busy) // height, 4
+            self._tables[height] = runtime.empty(self._ends, shape, torch.int32)
+            sizes = {"experts": len(self._ends), "height": height, "warp_size": target.warp_size}
+            runtime.kernel(list_tiles.premake, target, warps=1, leads=True, **sizes)(
+                table=self._tables[height], ends=self._ends, rows=self._count
+            )
+
+        return self._tables[height]
+
+
+def grouped(
+    y: torch.Tensor, a: Operand, b: Operand, ends: torch.Tensor, bias: torch.Tensor | None
+) -> None:
+    launcher, options = (
+        _Launcher(len(y), ends, None),
+        {"name": "fp8_grouped_gemm", "activate": None, "cast": None},
+    )
+    launcher.launch(
+        launcher.tiles(a, b, "plain"), a, {"b": b}, options, y=y, bias=bias, route_weights=None
+    )
+
+
+def layer(
+    y: torch.Tensor,
+    x: torch.Tensor,
+    chosen: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None],
+    gate_up: Operand,
+    down: Operand,
+    activation: Activation,
+    pow2: bool,
+) -> None:
+    """`x` is a matrix, and `chosen` is the ids, their weights and the map."""
+    (experts, hidden, inner), group = down.values.shape, down.block[1]
+    native, a = runtime.target_of(x.device).fp8_dot, _empty_operand(x, *x.shape, group)
+    assert a.scale is not None and gate_up.scale is not None
+    cast_groups(
+        a.values,
+        a.scale,
+        x,
+        min(group, hidden),
+        "pow2 group" if pow2 else "group",
+        eps=1e-10,
+        leads=True,
+    )
+    routes = routing.route(*chosen, experts)
+    count = routes.ids.numel()
+    launcher = _Launcher(count, routes.ends, routes)
+    halves = zip(gate_up.values.chunk(2, 1), gate_up.scale.chunk(2, 1), strict=True)
+    gate, up = (Operand(values, scale, gate_up.block) for values, scale in halves)
+    tiles = launcher.tiles(a, gate, "gate_up")
+
+    # A tile as wide as a group casts its results. Narrower ones leave that to the second GEMM.
+    if fused := tiles.block_n == group:
+        inside = _empty_operand(x, count, inner, group)
+        dtype = getattr(tl, str(x.dtype).removeprefix("torch."))
+        casts = bound(fp8.cast_rows, dtype=dtype, pow2=pow2, native=native), None
+    else:
+        inside = Operand(runtime.empty(x, (count, inner)), None, (1, group))
+        casts = None, bound(fp8.cast_operand, pow2=pow2, native=native)
+
+    launcher.launch(
+        tiles,
+        a,
+        {"gate": gate, "up": up},
+        {"activate": activation.of(gated), "cast": casts[0]},
+        y=inside.values.view(torch.uint8) if fused else inside.values,
+        scale_y=inside.scale,
+        first=activation.first,
+        second=activation.second,
+    )
+    results = runtime.empty(x, (count, hidden))
+    launcher.launch(
+        launcher.tiles(inside, down, "down"),
+        inside,
+        {"b": down},
+        {"name": "fp8_grouped_gemm", "leads": True, "activate": None, "cast": casts[1]},
+        y=results,
+        bias=None,
+        route_weights=routes.weights,
+    )
+    routing.add_up(y, results, routes, experts)
+
+
+def _empty_operand(like: torch.Tensor, rows: int, k: int, group: int) -> Operand:
+    scale = runtime.empty(like, (rows, -(-k // group)), torch.float32)
+
+    return Operand(runtime.empty(like, (rows, k), torch.float8_e4m3fn), scale, (1, group))

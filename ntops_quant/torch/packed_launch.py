@@ -1,0 +1,171 @@
+"""Launches the GEMM of packed 4-bit weights: dense, by expert, or twice for an expert layer."""
+
+import torch
+
+from ntops_quant import runtime, tuning
+from ntops_quant.kernels.device.activation import gated_rows
+from ntops_quant.kernels.gemm import sum_splits, weight_only
+from ntops_quant.torch import checks, routing
+from ntops_quant.torch.int4_weight import Int4Weight
+from ntops_quant.torch.mxfp4_weight import Mxfp4Weight
+from ntops_quant.torch.routing import Activation, Routes
+
+Weight = Mxfp4Weight | Int4Weight
+Bias = torch.Tensor | None
+
+
+def linear(y: torch.Tensor, x: torch.Tensor, weight: Weight, bias: Bias, invariant: bool) -> None:
+    """`y` and `x` are matrices."""
+    (m, n), target = y.shape, runtime.target_of(y.device)
+    tiles = tuning.packed_linear(m, n, x.shape[1], invariant, target)
+    split = tiles.splits > 1
+    partials = runtime.empty(y, (m, tiles.splits, n), torch.float32) if split else y[:, None]
+    _launch(
+        partials[None], x[None], weight, None if bias is None else bias[None], tiles, leads=split
+    )
+
+    if split:
+        sizes = {"n": n, "splits": tiles.splits, **tuning.SPLIT_SUM._asdict()}
+        runtime.kernel(sum_splits.premake, target, **sizes)(
+            y=y, partials=partials.transpose(0, 1), bias=None
+        )
+
+
+def grouped(
+    x: torch.Tensor, weight: Weight, offs: torch.Tensor | None, bias: Bias, out: torch.Tensor | None
+) -> torch.Tensor:
+    """Check the other arguments of a grouped GEMM against its weights, and run it."""
+    (experts, n, k), device = weight.shape, weight.device
+
+    if offs is None:
+        checks.tensor("x", x, checks.HALVES, (experts, "M", k), device, " without `offs`")
+    else:
+        checks.tensor("x", x, checks.HALVES, ("M", k), device, " with `offs`")
+        checks.tensor("offs", offs, checks.INDICES, (experts,), device)
+
+    if bias is not None:
+        checks.tensor("bias", bias, checks.PARAMETERS, (experts, n), device)
+
+    y = checks.result(out, x, (*x.shape[:-1], n), x.dtype)
+
+    if runtime.computes(y):
+        _launch(y.unsqueeze(-2), x, weight, bias, _tiles(y.numel() // n, x, weight, "plain"), offs)
+
+    return y
+
+
+def layer(
+    x: torch.Tensor,
+    chosen: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None],
+    weights: tuple[Weight, Weight],
+    biases: tuple[Bias, Bias],
+    activation: Activation,
+    out: torch.Tensor | None,
+    invariant: bool,
+) -> torch.Tensor:
+    """Check an expert layer's tensors, and run it. `chosen` is the ids, their weights and the map."""
+    _check_weights(*weights, *biases)
+    experts, hidden, inner = weights[1].shape
+    routing.check(x, *chosen, hidden, weights[1].device)
+    y = checks.result(out, x, x.shape, x.dtype)
+
+    if not runtime.computes(y):
+        return y
+
+    routes = routing.route(*chosen, experts)
+    count, rows = routes.ids.numel(), routes.share(experts)
+    first, second = _tiles(rows, x, weights[0], "gate_up"), _tiles(rows, x, weights[1], "down")
+    second = second._replace(splits=1) if invariant else second
+
+    if routes.ends is None:
+        first, second = (tiles._replace(heights=(tuning.FEW_ROUTES,)) for tiles in (first, second))
+
+    inside = runtime.empty(x, (count, 1, inner))
+    dtype = x.dtype if second.splits == 1 else torch.float32
+    results = runtime.empty(x, (count, second.splits, hidden), dtype)
+    _launch(
+        inside, x.reshape(-1, hidden), weights[0], biases[0], first, routes.ends, routes, activation
+    )
+    _launch(results, inside[:, 0], weights[1], biases[1], second, routes.ends, routes, leads=True)
+    routing.add_up(y, results.flatten(end_dim=1), routes, experts)
+
+    return y
+
+
+def _check_weights(gate_up: Weight, down: Weight, gate_up_bias: Bias, down_bias: Bias) -> None:
+    experts, hidden, inner = down.shape
+
+    if gate_up.shape != (wanted := (experts, 2 * inner, hidden)):
+        checks.fail("gate_up", f"have shape {wanted} for `down` of {down.shape}", gate_up.shape)
+
+    if inner % 16:
+        checks.fail("down", "have a multiple of 16 columns", f"shape {down.shape}")
+
+    if gate_up.device != down.device:
+        checks.fail("gate_up", f"be on {down.device}, like `down`", gate_up.device)
+
+    for name, bias, n in (
+        ("gate_up_bias", gate_up_bias, 2 * inner),
+        ("down_bias", down_bias, hidden),
+    ):
+        if bias is not None:
+            checks.tensor(name, bias, checks.PARAMETERS, (experts, n), down.device)
+
+
+def _tiles(rows: int, x: torch.Tensor, weight: Weight, role: str) -> tuning.PackedTiles:
+    (experts, n, k), target = weight.shape, runtime.target_of(x.device)
+    narrow = weight.for_kernel(x, target)[0].widen is None
+
+    return tuning.mxfp4_grouped_gemm(rows, experts, n, k, role, narrow, target)
+
+
+def _launch(
+    y: torch.Tensor,
+    x: torch.Tensor,
+    weight: Weight,
+    bias: Bias,
+    tiles: tuning.PackedTiles,
+    ends: torch.Tensor | None = None,
+    routes: Routes | None = None,
+    activation: Activation | None = None,
+    leads: bool = False,
+) -> None:
+    """With `routes`, it is the gate/up projection if it has an `activation`, else the down one."""
+    target = runtime.target_of(x.device)
+    form, tensors = weight.for_kernel(x, target)
+    locating = "uniform" if x.ndim == 3 else "ids" if ends is None else "ends"
+    parts = 2 if activation and activation.name != "swigluoai" else 1
+    top, order = (routes.ids.shape[1], routes.order) if routes else (1, None)
+    by_ids = routes if locating == "ids" else None
+
+    runtime.kernel(
+        weight_only.premake,
+        target,
+        name=f"{form.name}_grouped_gemm",
+        leads=leads,
+        shape=(1, *weight.shape)[-3:],
+        weights=form,
+        activate=activation and activation.of(gated_rows),
+        parts=parts,
+        locating=locating,
+        top=top,
+        repeat=top if activation else 1,
+        map_size=by_ids.map_size if by_ids else 0,
+        warp_size=target.warp_size,
+        **tiles.settings(),
+    )(
+        y=y,
+        x=x,
+        **{
+            name: None if tensor is None else tensor.unflatten(-1, (parts, -1))
+            for name, tensor in (tensors | {"bias": bias}).items()
+        },
+        route_weights=routes.weights if routes and not activation else None,
+        ends=ends,
+        ids=by_ids and by_ids.ids,
+        expert_map=by_ids and by_ids.expert_map,
+        x_rows=order if activation else None,
+        y_rows=None if activation else order,
+        first=activation.first if activation else 0.0,
+        second=activation.second if activation else 0.0,
+    )

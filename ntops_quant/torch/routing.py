@@ -1,0 +1,129 @@
+"""What the expert layers have in common: their routes and activations, the sort and the sum.
+
+A route is one of a token's choices of expert.
+"""
+
+import functools
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+
+from ntops_quant import runtime, tuning
+from ntops_quant.kernels.moe import sort_routes, sum_routes
+from ntops_quant.torch import checks
+
+ACTIVATIONS = ("silu", "clamped_silu", "situ")
+
+# Kernels are cached by their options, so equal ones must be the same object.
+_bound = functools.cache(functools.partial)
+
+
+class Routes(NamedTuple):
+    ids: torch.Tensor
+    weights: torch.Tensor
+    expert_map: torch.Tensor | None
+
+    # If the rows are sorted by expert: each expert's end, and each row's route.
+    ends: torch.Tensor | None = None
+    order: torch.Tensor | None = None
+
+    @property
+    def map_size(self) -> int:
+        return 0 if self.expert_map is None else len(self.expert_map)
+
+    def share(self, experts: int) -> int:
+        """Return how many routes to expect. A map leaves this rank its share of them."""
+        return -(-self.ids.numel() * experts // (self.map_size or experts))
+
+
+class Activation(NamedTuple):
+    name: str
+    first: float
+    second: float
+
+    def of(self, function: Any) -> Any:
+        """Return a device function of `kernels/device/activation.py` for this activation."""
+        return _bound(function, name=self.name)
+
+
+def activation(
+    name: str,
+    limit: float | None,
+    gate_cap: float,
+    up_cap: float | None,
+    names: Collection[str] = ACTIVATIONS,
+) -> Activation:
+    """Check an expert layer's activation. Only "clamped_silu" takes a `limit`."""
+    checks.choice("activation", name, names)
+
+    if name == "clamped_silu":
+        checks.number("limit", limit, positive=True)  # type: ignore[arg-type]
+
+        return Activation(name, 0.0, float(limit))  # type: ignore[arg-type]
+
+    if limit is not None:
+        checks.fail("limit", 'be None unless `activation` is "clamped_silu"', limit)
+
+    caps = gate_cap, math.inf if up_cap is None else up_cap
+
+    for option, cap in zip(("gate_cap", "up_cap"), caps, strict=True):
+        checks.number(option, cap, positive=True)
+
+    return Activation(name, *map(float, caps))
+
+
+def check(
+    x: torch.Tensor,
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    expert_map: torch.Tensor | None,
+    hidden: int,
+    device: torch.device,
+) -> None:
+    checks.rows("x", x, checks.HALVES)
+    checks.tensor("x", x, checks.HALVES, (*x.shape[:-1], hidden), device, " for these weights")
+    checks.rows("topk_ids", topk_ids, checks.INDICES)
+    checks.tensor("topk_ids", topk_ids, checks.INDICES, (*x.shape[:-1], "top"), device)
+    checks.tensor("topk_weights", topk_weights, checks.PARAMETERS, topk_ids.shape, device)
+
+    if expert_map is not None:
+        checks.tensor("expert_map", expert_map, checks.INDICES, ("global experts",), device)
+        checks.rows("expert_map", expert_map, checks.INDICES)
+
+
+def route(
+    topk_ids: torch.Tensor,
+    topk_weights: torch.Tensor,
+    expert_map: torch.Tensor | None,
+    experts: int,
+) -> Routes:
+    """Sort the routes, unless they are so few that each program of a GEMM can look through them."""
+    top, count, target = topk_ids.shape[-1], topk_ids.numel(), runtime.target_of(topk_ids.device)
+    routes = Routes(topk_ids.reshape(-1, top), topk_weights.reshape(-1, top), expert_map)
+
+    if count <= tuning.FEW_ROUTES:
+        return routes
+
+    ends, order = (runtime.empty(topk_ids, (size,), torch.int32) for size in (experts, count))
+    sizes = {"experts": experts, "top": top, "map_size": routes.map_size}
+    tiles = tuning.sort_routes(count, experts, target)
+    runtime.kernel(sort_routes.premake, target, **sizes, **tiles._asdict())(
+        ends=ends, ids=routes.ids, expert_map=expert_map, order=order
+    )
+
+    return routes._replace(ends=ends, order=order)
+
+
+def add_up(y: torch.Tensor, results: torch.Tensor, routes: Routes, experts: int) -> None:
+    """Sum each token's rows of `results` into `y`. A route may have several, for splits of K."""
+    (tokens, top), n = routes.ids.shape, y.shape[-1]
+    sizes = {"experts": experts, "n": n, "top": top, "splits": len(results) // (tokens * top)}
+    sizes |= {"map_size": routes.map_size, **tuning.sum_routes(y.numel())._asdict()}
+    runtime.kernel(sum_routes.premake, runtime.target_of(y.device), **sizes)(
+        y=y.view(-1, n),
+        routes=results.view(tokens, -1, n),
+        ids=routes.ids,
+        expert_map=routes.expert_map,
+    )
