@@ -3,6 +3,8 @@
 A weight is `(packed, scales, zeros)` in the layout "compressed-tensors"; `zeros` may be None.
 """
 
+from types import EllipsisType
+
 import torch
 
 from ntops_quant.reference import experts
