@@ -37,19 +37,16 @@ def decode_packed(
     pairs = run_tiles.joined(
         _pair(word, base), _pair(word >> 4, base), _pair(word >> 8, base), _pair(word >> 12, base)
     )
-    pairs = tl.reshape(
-        pairs, (word.shape[0], scales.shape[0], word.shape[1] * 4 // scales.shape[0], 4)
-    )
-
-    zero = tl.full((), 8, tl.int16) if zeros is None else _by_row(zeros, tl.int16)
+    groups: tl.constexpr = word.shape[1]
+    zero = tl.full((), 8, tl.int16) if zeros is None else _by_row(zeros, tl.int16, groups)
     pairs = run_tiles.packed(pairs, zero | base, "sub", dtype)
 
     if stored == dtype:
         values = run_tiles.sides(
-            run_tiles.packed(pairs, _by_row(scales, tl.int16), "mul", dtype), dtype
+            run_tiles.packed(pairs, _by_row(scales, tl.int16, groups), "mul", dtype), dtype
         )
     else:
-        factors = _by_row(scales, stored).to(tl.float32)[:, :, :, :, None]
+        factors = _by_row(scales, stored, groups).to(tl.float32)[:, :, :, :, None]
         values = (run_tiles.sides(pairs, dtype).to(tl.float32) * factors).to(dtype)
 
     return run_tiles.as_matrix(values)
@@ -101,16 +98,26 @@ def _pair(word: tl.tensor, base: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _by_row(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Return `[row, group, 1, 1]`."""
+def _by_row(words: tl.tensor, dtype: tl.constexpr, wanted: tl.constexpr) -> tl.tensor:
+    """Return `[row, wanted, 1, 1]`, where a group may stand for several."""
     values = (
         words if dtype == tl.float32 else tl.join(words.to(tl.int16), (words >> 16).to(tl.int16))
     )
     groups: tl.constexpr = words.shape[0]
     rows: tl.constexpr = values.numel // groups
-    values = tl.permute(tl.reshape(values, (groups, rows // 16, 8, 2)), (1, 3, 2, 0))
 
-    return tl.reshape(values, (rows, groups, 1, 1)).to(dtype, bitcast=True)
+    # After a broadcast in place of these joins, Triton would have each thread load 16 words.
+    if wanted >= 2 * groups:
+        values = tl.join(values, values)
+
+    if wanted >= 4 * groups:
+        values = tl.join(values, values)
+
+    values = tl.reshape(values, (groups, rows // 16, 8, 2, wanted // groups))
+
+    return tl.reshape(tl.permute(values, (1, 3, 2, 0, 4)), (rows, wanted, 1, 1)).to(
+        dtype, bitcast=True
+    )
 
 
 @triton.jit

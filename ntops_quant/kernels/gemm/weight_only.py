@@ -55,7 +55,9 @@ def arrangement(
     # Gate and up rows that lie in two halves are two parts, and a program takes from each alike.
     def packed(tensor, columns):
         if columns % block_k and block_k % columns:
-            raise ValueError(f"A step must not straddle groups of {columns}; got {block_k} columns.")
+            raise ValueError(
+                f"A step must not straddle groups of {columns}; got {block_k} columns."
+            )
 
         size = tensor.shape[3] // -(-n // 16) * block_n // 16 // parts
         tensor = repeated(runs.experts(tensor), -(-columns // block_k), 1)

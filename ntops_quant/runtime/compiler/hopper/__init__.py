@@ -82,7 +82,7 @@ class Kernel:
             function,
             (-(-count // waves),),
             [made[name] if name in made else _evaluate(name, arguments) for name in parameters],
-            {"num_warps": 4, "maxnreg": source.REGISTERS[self._schedule.groups][0]},
+            {"num_warps": 4, "maxnreg": source.registers(variant)[0]},
         )
 
     def _variant(self, arguments: Mapping[str, Any]) -> Variant | None:
@@ -119,7 +119,7 @@ class Kernel:
 
         # The result goes through shared memory too: by TMA, if need be in halves, or for its layout.
         each = schedule.groups * ROWS * output.itemsize
-        least = width // 2 if "output" in by_tma else width * (output.itemsize < 4)
+        least = width // 2 if "output" in by_tma else min(width, 64) * (output.itemsize < 4)
         stage = schedule.steps * ((height + width * len(rights)) * 128 + height * 4 * len(columns))
         room = self._target.shared_bytes - _SPARE_BYTES
         schedule = schedule._replace(stages=min(schedule.stages, (room - least * each) // stage))

@@ -150,3 +150,10 @@ def scatter(
     gl.store(
         pointers, gl.convert_layout(value.to(pointers.dtype.element_ty), layout), gl.to_tensor(mask)
     )
+
+
+@gluon.jit
+def store_column(value: gl.tensor, pointers: gl.tensor, mask: gl.tensor) -> None:
+    """As a matrix of one column, each value would be stored once for each of a tile's columns."""
+    vector = gl.convert_layout(value.reshape(pointers.shape), pointers.type.layout)
+    gl.store(pointers, vector, gl.to_tensor(mask))

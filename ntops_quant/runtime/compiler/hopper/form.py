@@ -59,6 +59,7 @@ def of(program: Program, groups: int, steps: int) -> Form | None:
     (left, *rights), factors = places(operands), places(scales)
     output = tiles.place(program, loop, parse(next(iter(program.tensors))))
     inputs = [left, *rights, *factors, *places(s.value for s in loop.epilogue)]  # type: ignore[attr-defined]
+    outputs = [program.tensors[x] for s in loop.epilogue if (x := product_loop.stored(s, program))]
     boxes = [found for right in rights if (found := box(right, 0))]
 
     # A warpgroup has the registers for two totals of 64 rows.
@@ -69,6 +70,7 @@ def of(program: Program, groups: int, steps: int) -> Form | None:
         or left.shape[0] != loop.height
         or {right.shape[1] for right in rights} != {loop.width}
         or output.shape != (loop.height, loop.width)
+        or any(t is not output.tensor and t.innermost().shape != (loop.height, 1) for t in outputs)
         or loop.height % (ROWS * groups)
         or loop.height * len(rights) > 2 * ROWS * groups
         or loop.width not in (16, 32, 64, 128)
@@ -80,7 +82,6 @@ def of(program: Program, groups: int, steps: int) -> Form | None:
 
     # By their addresses, since several factors may read one column.
     columns = {(id(p.tensor), *p.offsets): p for p in factors if p.shape == (loop.height, 1)}
-    outputs = [program.tensors[x] for s in loop.epilogue if (x := product_loop.stored(s, program))]
     in_place = any(where.tensor is tensor for where in inputs for tensor in outputs)
     row = f"{INDEX}0 * {loop.height} + {LANE}0"
     movable = row in output.offsets and row in left.offsets and len(outputs) == 1 and not in_place

@@ -6,9 +6,10 @@ It keeps one or two totals of 64 rows: for two parts of the tile's rows, or for 
 import ast
 
 from ntops_quant.runtime.compiler import product_loop
+from ntops_quant.runtime.compiler.front import parse
 from ntops_quant.runtime.compiler.hopper.form import ROWS, Form
 from ntops_quant.runtime.compiler.hopper.writer import Variant, Writer, indented
-from ntops_quant.runtime.compiler.tiles import Part, Place
+from ntops_quant.runtime.compiler.tiles import Part, Place, place
 
 _WAIT = "mbarrier.wait(nq_full_ring.index(nq_stage), nq_phase)"
 _RELEASE = "nq_device.release(nq_empty_ring.index(nq_stage))"
@@ -109,13 +110,16 @@ class Multiplying(Writer):
         lines = [f"{term.total} = nq_total{self._sums.index((part, j))}" for j, term in terms]
 
         for statement in self._loop.epilogue:
-            if product_loop.stored(statement, program) != next(iter(program.tensors)):
+            if not (name := product_loop.stored(statement, program)):
                 lines += [self._tiles.lower(statement, part)]
                 continue
 
             value = self._tiles.lower(statement.value, part)  # type: ignore[attr-defined]
 
-            if box and "output" in self._variant.by_tma:
+            if name != next(iter(program.tensors)):
+                address = self._tiles.address(place(program, self._loop, parse(name)), part)
+                lines += [f"nq_device.store_column({value}, {address})"]
+            elif box and "output" in self._variant.by_tma:
                 where = f"nq_output_source, {box.coordinates(part.first)}, nq_output_ring.index({self._group})"
                 lines += [f"nq_device.store({where}, {value}, nq_zero)"]
             else:

@@ -26,9 +26,12 @@ from ntops_quant.runtime.compiler.hopper import device as nq_device
 """
 _PARAMETER = r"ninetoothed_\w+_(pointer|size_\d+|stride_\d+)|nq_tiles|nq_\w+_source"
 
-# For each number of warpgroups: the registers of a thread on average, of one that multiplies, and
-# of one that loads.
-REGISTERS = {1: (160, 240, 80), 2: (168, 232, 40), 3: (128, 160, 32)}
+
+def registers(variant: Variant) -> tuple[int, int, int]:
+    """Return the registers of a thread on average, of one that multiplies, and of one that loads."""
+    two = (168, 224, 56) if variant.copied else (168, 232, 40)
+
+    return {1: (160, 240, 80), 2: two, 3: (128, 160, 32)}[variant.schedule.groups]
 
 
 def write(form: Form, variant: Variant, tag: str, leads: bool) -> tuple[str, list[str]]:
@@ -46,7 +49,7 @@ def write(form: Form, variant: Variant, tag: str, leads: bool) -> tuple[str, lis
     parameters = sorted(name for name in used if name in scalars or re.fullmatch(_PARAMETER, name))
     shared = sorted(name for name in used if re.fullmatch(r"nq_\w+_(ring|parts)", name))
     passed = ", ".join(parameters + shared)
-    _, multiplying, loading = REGISTERS[groups]
+    _, multiplying, loading = registers(variant)
     warps = [4] * (groups - 1) + [4 if variant.copied else 1]
     kernel = [
         *_setup(form, variant),
