@@ -82,7 +82,7 @@ class Experts(Case):
         gemm = inputs["projection"].humming.for_routes(ids.numel())
         routing = gemm.route(ids)
 
-        return Run(lambda: gemm(x, self.top, routing), lambda y: (y[inputs["order"]],))
+        return Run(lambda: gemm(x, top_k=self.top, **routing), lambda y: (y[inputs["order"]],))
 
     def _triton_kernels(self, inputs: Inputs) -> Run:
         # Importing this makes vLLM's bundled `triton_kernels` importable.

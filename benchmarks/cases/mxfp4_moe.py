@@ -7,23 +7,21 @@ import torch.nn.functional as F
 
 import ntops_quant
 from benchmarks.cases.common import humming, mxfp4_weights
-from benchmarks.harness.case import Case, Inputs, Rival, Run, Tensors, randn
+from benchmarks.cases.common.routes import Routed, marlin_sum
+from benchmarks.harness.case import Inputs, Rival, Run, Tensors
 from ntops_quant import reference
 
 
 @dataclasses.dataclass(frozen=True)
-class Moe(Case):
+class Moe(Routed):
     op = "mxfp4_moe"
-    axes = "tokens, experts x hidden x intermediate"
     arithmetic = "bf16"
     atol = 2**-5  # The activations and each route's result are rounded; the reference's are not.
 
-    tokens: int
     experts: int = 32
     hidden: int = 2880
     inner: int = 2880
     top: int = 4
-    skewed: bool = False  # Expert `e` is drawn in proportion to `1 / (e + 1)`, and not evenly.
     invariant: bool = False
 
     @property
@@ -33,23 +31,14 @@ class Moe(Case):
         return f"{self.tokens}{kind}, {self.experts}x{self.hidden}x{self.inner}"
 
     @property
-    def flops(self) -> int:
-        return 6 * self.tokens * self.top * self.hidden * self.inner
-
-    @property
     def rule(self) -> str:
         return "mxfp4_grouped_gemm"
 
     def inputs(self, index: int, device: torch.device) -> Inputs:
-        odds = torch.arange(1.0, self.experts + 1, device=device) ** -float(self.skewed)
         sizes = self.experts, self.hidden, self.inner
+        layer = mxfp4_weights.layer(*sizes, index % mxfp4_weights.LAYERS, device)
 
-        return {
-            "layer": mxfp4_weights.layer(*sizes, index % mxfp4_weights.LAYERS, device),
-            "x": randn(self.tokens, self.hidden, device=device),
-            "ids": odds.expand(self.tokens, -1).multinomial(self.top).int(),
-            "weights": torch.rand(self.tokens, self.top, device=device).softmax(1),
-        }
+        return {"layer": layer} | self.routes(device)
 
     def traffic(self, inputs: Inputs) -> int:
         weights = inputs["ids"].unique().numel() * 3 * self.hidden * self.inner * 17 // 32
@@ -77,18 +66,14 @@ class Moe(Case):
                 "make_routing_data, triton_kernel_fused_experts", self._triton_kernels
             ),
             "marlin": Rival("fused_marlin_moe", self._marlin, slow_start=True),
-            "humming": Rival(
-                "moe_align_block_size, humming_forward, may_process_input, moe_fused_mul_sum",
-                self._humming,
-                ("humming", "vllm"),
-            ),
+            "humming": Rival(humming.LAYER_CALLS, self._humming, ("humming", "vllm")),
         }
 
     def _humming(self, inputs: Inputs) -> Run:
         layer, x, ids, weights = inputs.values()
         up, down = (p.biased_humming.for_routes(ids.numel()) for p in (layer.gate_up, layer.down))
 
-        return Run(lambda: humming.gpt_oss_layer(up, down, x, ids, weights))
+        return Run(lambda: humming.layer(up, down, humming.SWIGLUOAI, x, ids, weights))
 
     def _triton_kernels(self, inputs: Inputs) -> Run:
         from vllm.model_executor.layers.fused_moe import config
@@ -108,7 +93,6 @@ class Moe(Case):
         return Run(call)
 
     def _marlin(self, inputs: Inputs) -> Run:
-        from vllm import _custom_ops as ops
         from vllm.model_executor.layers.fused_moe.activation import MoEActivation
         from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
         from vllm.model_executor.layers.quantization.utils import marlin_utils
@@ -118,15 +102,10 @@ class Moe(Case):
         packed, scales, biases = zip(*layer.marlin, strict=True)
         x = F.pad(x, (0, -self.hidden % 256))
 
-        def moe_sum(routes: torch.Tensor, y: torch.Tensor, *_: object) -> torch.Tensor:
-            ops.moe_sum(routes, y)
-
-            return y
-
         options = {
             "quant_type_id": scalar_types.float4_e2m1f.id,
             "activation": MoEActivation.SWIGLUOAI,
-            "moe_sum": moe_sum,
+            "moe_sum": marlin_sum,
             "workspace": marlin_utils.marlin_make_workspace_new(x.device, 4),
         }
 

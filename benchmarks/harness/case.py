@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -43,7 +44,10 @@ class Run(NamedTuple):
 
 
 class Rival(NamedTuple):
-    """Rivals named `NAME/VARIANT` are all timed, and the fastest is reported as `NAME`."""
+    """Rivals named `NAME/VARIANT` are all timed, and the fastest is reported as `NAME`.
+
+    A `slow_start` build is made once for each whole name.
+    """
 
     calls: str  # Its functions, for the report.
     prepare: Callable[[Inputs], Run]
@@ -61,6 +65,7 @@ class Case(abc.ABC):
     # Each of our values is within `rtol` of its own size plus `atol` of the result's RMS.
     rtol: ClassVar[float] = 2**-7
     atol: ClassVar[float] = 2**-12
+    l2: ClassVar[float] = math.inf  # A bound on the relative error in norm, where `atol` is wide.
 
     headline: bool = True  # The others show that the tile rules hold between and beyond these.
 
@@ -93,6 +98,11 @@ class Case(abc.ABC):
     def rule(self) -> str:
         """The function of `ntops_quant.tuning` that picks this case's tiles."""
         return self.op
+
+
+def own_generator(seed: int, device: torch.device) -> torch.Generator | None:
+    """Cached weights draw from this, so that the other inputs do not depend on the cache."""
+    return None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
 
 
 def randn(*shape: int, device: torch.device) -> torch.Tensor:

@@ -11,6 +11,7 @@ import triton
 
 from benchmarks import options
 from benchmarks.harness import timing
+from ntops_quant import runtime
 
 _PACKAGES = {
     "ninetoothed": "ninetoothed",
@@ -34,6 +35,11 @@ def identify() -> dict[str, Any]:
     # Triton names its assembler from 3.4 on. A newer one makes faster GEMMs.
     with contextlib.suppress(AttributeError, RuntimeError):
         versions["ptxas"] = torch.version.cuda and triton.knobs.nvidia.ptxas.version
+
+    if torch.cuda.is_available() and runtime.target_of(torch.device("cuda", 0)).tma:
+        from ntops_quant.runtime.compiler.hopper import assembler
+
+        versions["hopper_ptxas"] = assembler.ptxas().version
 
     return {
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",

@@ -42,7 +42,10 @@ def _hold(case: Case, expected: Tensors, device: torch.device) -> float:
         if wrong := int((~((got - want).abs() <= bound)).sum()):
             raise WrongResultError(f"{wrong} of {want.numel()} values differ from the reference")
 
-    return _error(result, expected)
+    if (error := _error(result, expected)) > case.l2:
+        raise WrongResultError(f"the relative error is {error:.2g}, above {case.l2:.2g}")
+
+    return error
 
 
 class Measurement:

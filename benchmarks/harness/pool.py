@@ -101,6 +101,9 @@ def _share_caches() -> None:
 
     # What Triton's autotuner picks while the GPU is busy must not reach the disk.
     os.environ["TRITON_CACHE_AUTOTUNING"] = "0"
+
+    # Both sides use plain fp32 scales. vLLM's experts have no argument for that.
+    os.environ["VLLM_USE_DEEP_GEMM_E8M0"] = "0"
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # Its notices would split our lines.
     os.environ.setdefault("FLASHINFER_LOGGING_LEVEL", "error")

@@ -1,4 +1,4 @@
-"""Humming 0.1.20 on MXFP4 experts, called as vLLM 0.35 calls it.
+"""Humming 0.1.20 on 4-bit weights, called as vLLM 0.35 calls it.
 
 The sort and the weighted sum are the installed vLLM's kernels. Only the rows of Humming's tuning
 table that a case reaches are compiled.
@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-_COMPUTE = {"use_batch_invariant": False, "use_f16_accum": False, "gemm_type": "indexed"}
+LAYER_CALLS = "moe_align_block_size, humming_forward, may_process_input, moe_fused_mul_sum"
 
-# gpt-oss's activation, as an expression for Humming's kernel.
-_SWIGLU = {
+# The activations, as expressions for Humming's kernel.
+SILU = {
+    "activation_type": "binary_split",
+    "activation_impl": "b * __fdividef(a, 1.f + __expf(-a))",
+}
+SWIGLUOAI = {
     "activation_type": "binary_interleaved",
     "activation_impl": "__fdividef(fminf(a, 7.f), 1.f + __expf(-1.702f * fminf(a, 7.f)))"
     " * (1.f + fminf(fmaxf(b, -7.f), 7.f))",
@@ -36,21 +40,27 @@ class Gemm(NamedTuple):
 
         return dict(zip(names, tables, strict=True), valid_shape_m=ids.numel())
 
-    def __call__(self, x: torch.Tensor, top_k: int, routing: dict[str, Any]) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, **routing: Any) -> torch.Tensor:
         from humming.forward import humming_forward
 
-        return humming_forward(self.config, x, top_k=top_k, **self.arguments, **routing)
+        return humming_forward(self.config, x, **self.arguments, **routing)
 
 
 class Humming:
-    """Packs `weight` `[E, N, K/2]`, `weight_scale` and any `bias`, padded as vLLM asks."""
+    """Packs `weight`, of one matrix or of experts, `weight_scale` and any `bias`, as vLLM does."""
 
-    def __init__(self, **tensors: torch.Tensor) -> None:
+    def __init__(self, description: dict[str, Any], **tensors: torch.Tensor) -> None:
         from humming import schema, transform, tune
 
-        (experts, n, half), device = tensors["weight"].shape, tensors["weight"].device
-        k, dtype = 2 * half, torch.bfloat16
-        checkpoint = schema.BaseWeightSchema.from_config({"quant_method": "gpt_oss_mxfp4"})
+        weight, dtype = tensors["weight"], torch.bfloat16
+        experts, n = len(weight) if weight.ndim == 3 else None, weight.shape[-2]
+        k, device = 2 * weight.element_size() * weight.shape[-1], weight.device
+        self._compute: dict[str, Any] = {
+            "use_batch_invariant": False,
+            "use_f16_accum": False,
+            "gemm_type": "indexed" if experts else "dense",
+        }
+        checkpoint = schema.BaseWeightSchema.from_config(description)
         weights, tensors = checkpoint.convert_humming(tensors, [n], [k], dtype, experts)
         inputs, _ = schema.HummingInputSchema().convert_humming(tensors, [n], [k], dtype, experts)
         self._config, self._tensors = transform.prepare_and_transform_humming_tensors(
@@ -61,7 +71,7 @@ class Humming:
             torch_dtype=dtype,
             device=device,
         )
-        self._table = tune.get_heuristics_config(self._config, **_COMPUTE)
+        self._table = tune.get_heuristics_config(self._config, **self._compute)
         processors = torch.cuda.get_device_properties(device).multi_processor_count
         self._locks = torch.zeros(8 * processors, dtype=torch.int32, device=device)
 
@@ -71,21 +81,26 @@ class Humming:
         tiles = next(tiles for low, high, tiles in table if low < routes <= high)
         options = {
             "locks": self._locks,
-            "compute_config": json.dumps(_COMPUTE),
+            "compute_config": json.dumps(self._compute),
             "tuning_config": json.dumps(table),
         }
 
         return Gemm(self._config, tiles["block_shape"][0], {**self._tensors, **options})
 
 
-def gpt_oss_layer(
-    up: Gemm, down: Gemm, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+def layer(
+    up: Gemm,
+    down: Gemm,
+    activation: dict[str, str],
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
 ) -> torch.Tensor:
     from humming.forward import may_process_input
     from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
 
     first = up.route(ids)
     second = first if down.block_rows == up.block_rows else down.route(ids)
-    h = may_process_input(down.config, up(x, ids.shape[1], first), **_SWIGLU)[0]
+    h = may_process_input(down.config, up(x, top_k=ids.shape[1], **first), **activation)[0]
 
-    return moe_fused_mul_sum(down(h, 1, second).view(*ids.shape, -1), weights)
+    return moe_fused_mul_sum(down(h, top_k=1, **second).view(*ids.shape, -1), weights)

@@ -9,17 +9,18 @@ import torch.nn.functional as F
 
 import ntops_quant
 from benchmarks.cases.common.humming import Humming
-from benchmarks.harness.case import cached
+from benchmarks.harness.case import cached, own_generator
 from ntops_quant import reference
 
 # Input sets take turns with this many layers, so that few tokens do not find their experts in L2.
 LAYERS = 2
 
+_FOR_HUMMING = {"quant_method": "gpt_oss_mxfp4"}
+
 
 class Projection:
     def __init__(self, experts: int, n: int, k: int, seed: int, device: torch.device) -> None:
-        generator = None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
-        options: dict[str, Any] = {"device": device, "generator": generator}
+        options: dict[str, Any] = {"device": device, "generator": own_generator(seed, device)}
         self.blocks = torch.randint(256, (experts, n, k // 2), dtype=torch.uint8, **options)
         self.scales = torch.randint(118, 126, (experts, n, k // 32), dtype=torch.uint8, **options)
         self.bias = torch.randn(experts, n, dtype=torch.bfloat16, **options)
@@ -38,11 +39,11 @@ class Projection:
 
     @functools.cached_property
     def humming(self) -> Humming:
-        return Humming(weight=self.blocks, weight_scale=self.scales)
+        return Humming(_FOR_HUMMING, weight=self.blocks, weight_scale=self.scales)
 
     @functools.cached_property
     def biased_humming(self) -> Humming:
-        return Humming(weight=self.blocks, weight_scale=self.scales, bias=self.bias)
+        return Humming(_FOR_HUMMING, weight=self.blocks, weight_scale=self.scales, bias=self.bias)
 
     def padded(self, n: int, k: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Return the blocks, scales and bias, filled with zeros up to `n` x `k`."""

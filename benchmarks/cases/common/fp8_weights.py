@@ -1,0 +1,30 @@
+"""Random FP8 expert weights in blocks of 128 x 128, which every side reads as they are."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.harness.case import cached, own_generator
+
+BLOCK = [128, 128]
+
+
+class Projection(NamedTuple):
+    codes: torch.Tensor
+    scales: torch.Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
+
+
+@cached(2)
+def projection(experts: int, n: int, k: int, device: torch.device) -> Projection:
+    """All input sets share it: it is many times the L2 cache, and they choose other experts."""
+    options: dict[str, Any] = {"device": device, "generator": own_generator(k, device)}
+    codes = torch.empty((experts, n, k), dtype=torch.float8_e4m3fn, device=device)
+
+    for some in codes.split(32):
+        some.copy_(torch.randn(some.shape, dtype=torch.bfloat16, **options))
+
+    return Projection(codes, (torch.rand(experts, n // 128, k // 128, **options) + 0.5) / k**0.5)
