@@ -59,6 +59,7 @@ def reproducible(request, monkeypatch):
         return tensor
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    runtime.forget_plans()  # They may have been recorded under another test's tile rules.
 
 
 @pytest.fixture(params=["native", "portable"])

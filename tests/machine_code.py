@@ -33,13 +33,37 @@ def count(code, pattern):
 
 
 def loops(code):
+    for span in _spans(code):
+        body = [text for at, text in code.items() if at in span]
+
+        # A jump back over an exit returns from a slow path, and is no loop.
+        if "EXIT" not in body:
+            yield body
+
+
+def product_loops(code):
+    """Return the innermost loops that multiply."""
+    products = {at for at, text in code.items() if "MMA" in text}
+    spans = [span for span in _spans(code) if any(at in span for at in products)]
+    inner = (s for s in spans if not any(o != s and o[0] in s and o[-1] in s for o in spans))
+
+    # A wait's retry lies out of line, and jumps back into the loop.
+    return [
+        {at: text for at, text in code.items() if at in span}
+        for span in inner
+        if any("WARPGROUP.DEPBAR" in code.get(at, "") for at in span)
+        and span[-1] < _last_exit(code)
+    ]
+
+
+def _spans(code):
     for end, text in code.items():
         if (branch := re.search(r"BRA.* 0x(\w+)", text)) and (start := int(branch[1], 16)) < end:
-            body = [text for at, text in code.items() if start <= at <= end]
+            yield range(start, end + 1)
 
-            # A jump back over an exit returns from a slow path, and is no loop.
-            if "EXIT" not in body:
-                yield body
+
+def _last_exit(code):
+    return max(at for at, text in code.items() if text.endswith("EXIT"))
 
 
 def overwritten_operands(code):

@@ -112,7 +112,7 @@ def widen_operand(codes: tl.tensor, fmt: tl.constexpr) -> tl.tensor:
 def cast_rows(
     values: tl.tensor, dtype: tl.constexpr, pow2: tl.constexpr, native: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Cast each row of a tile, once rounded to `dtype`, to e4m3. Return bytes, and a column of scales."""
+    """Round a tile to `dtype`, and cast each row to e4m3. Return bytes and a column of scales."""
     values = values.to(dtype)
     scales = fp8_scale(scaling.amax(values), 1e-10, "e4m3", pow2)[:, None]
 

@@ -1,7 +1,7 @@
 """INT4 checkpoints' layouts, to and from a plain one; and the order of the packed scales.
 
-Plain codes are `[..., N, K/2]` bytes of unsigned nibbles, the even column low. Plain scales and zero
-points are `[..., N, groups]`.
+Plain codes are `[..., N, K/2]` bytes of unsigned nibbles, the even column low. Plain scales and
+zero points are `[..., N, groups]`.
 """
 
 import torch

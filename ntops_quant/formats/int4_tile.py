@@ -1,6 +1,6 @@
 """Device functions that decode a tile of packed INT4 weights. Axes are named as in `runs.py`.
 
-Scales and zero points are `[group, (slab, line, half)]`, where a group has one or more of 32 columns.
+Scales and zero points are `[group, (slab, line, half)]`, in the checkpoint's groups of columns.
 """
 
 import functools

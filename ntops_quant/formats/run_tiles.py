@@ -46,7 +46,7 @@ def joined(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.ten
 def packed(
     pairs: tl.tensor, other: tl.tensor, operation: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tensor:
-    """Apply "mul" or "sub" to both halves of each pair and the 16-bit float whose bits are `other`."""
+    """Apply "mul" or "sub" to each half of a pair, and the 16-bit float with the bits `other`."""
     kind: tl.constexpr = ".bf16x2" if dtype == tl.bfloat16 else ".f16x2"
 
     return tl.inline_asm_elementwise(

@@ -6,7 +6,7 @@ from ntops_quant.language.functions import DeviceFunction
 
 
 class WeightFormat(NamedTuple):
-    """The codes are in the order of `runs.py`. Each 16 rows have scales for each `group` columns."""
+    """The codes are in the order of `runs.py`. A run of scales serves `group` columns."""
 
     name: str
     group: int

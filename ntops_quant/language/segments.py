@@ -60,7 +60,7 @@ def span(experts: int, warp_size: int) -> int:
 
 
 def by_table(table: Tensor, height: int) -> Segments:
-    """Each row of `table`, which has `other=0`, is a tile's expert, first row and number of rows."""
+    """Each row of `table`, which has `other=0`, is a tile's expert, first row and row count."""
     return _runs(table.shape[0], height, lambda tile: [lookup(table, tile, i) for i in range(3)])
 
 

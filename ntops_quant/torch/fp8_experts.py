@@ -89,15 +89,15 @@ def fp8_moe(
     """Run each token through its chosen experts, and return the weighted sum as `[..., H]`.
 
     A route whose id is negative, too large, or mapped away adds nothing. Nothing waits for the
-    device, and equal inputs give equal bits. `x`, and each route's activations, are cast to e4m3 as
-    by `fp8_quant_per_group`.
+    device, and equal inputs give equal bits. `x`, and each route's activations, are cast to e4m3
+    as by `fp8_quant_per_group`.
 
     Args:
         x: `[..., H]` in bf16 or fp16, which the result has too.
         topk_ids: `[..., top]` in int32 or int64: each token's experts.
         topk_weights: `[..., top]` in any float dtype.
-        gate_up, down: `[E, 2I, H]` with the gate rows first, and `[E, H, I]`, in e4m3 or e5m2 as the
-            checkpoint stores them.
+        gate_up, down: `[E, 2I, H]` with the gate rows first, and `[E, H, I]`, in e4m3 or e5m2 as
+            the checkpoint stores them.
         gate_up_scale, down_scale: One multiplier for each block, in fp32, bf16 or fp16, or E8M0 as
             `float8_e8m0fnu` or uint8.
         block: The rows and the columns of a block of weights, each 32, 64 or 128. Its rows divide

@@ -83,7 +83,7 @@ def multiply(
 
 
 def for_dot(values: torch.Tensor, ahead: bool, target: runtime.Target) -> tuple[torch.Tensor, Any]:
-    """Return an operand and its decoder. Without FP8 types, it is widened `ahead` or in the GEMM."""
+    """Return an operand and its decoder. Without FP8 types, it is widened, maybe `ahead`."""
     if target.fp8_dot or values.itemsize > 1:
         return values, None
 

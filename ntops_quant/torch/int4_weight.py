@@ -24,9 +24,9 @@ class _Form(NamedTuple):
 class Int4Weight(torch.nn.Module):
     """Weights `[N, K]` or `[E, N, K]` as `pack_int4_weight` lays them out.
 
-    As an attribute of a module it moves with that module. Its `state_dict` entries are the `packed`,
-    `scales` and any `zeros` that it was packed from. Store those: the layout here may change
-    between releases.
+    As an attribute of a module it moves with that module. Its `state_dict` entries are the
+    `packed`, `scales` and any `zeros` that it was packed from. Store those: the layout here may
+    change between releases.
 
     Attributes:
         shape: `(N, K)` or `(E, N, K)`.
@@ -64,7 +64,7 @@ class Int4Weight(torch.nn.Module):
         )
 
     def for_kernel(self, x: torch.Tensor, target: Target) -> tuple[WeightFormat, dict[str, Any]]:
-        """Return how the GEMM decodes these weights to multiply `x`, and the tensors that it reads."""
+        """Return how the GEMM decodes these weights to multiply `x`, and what it reads."""
         dtypes = (str(dtype).removeprefix("torch.") for dtype in (self.scales_dtype, x.dtype))
         whole = self.group_size == self.shape[-1]
         group = self.group_size + (-self.group_size % 256 if whole else 0)  # No tile straddles it.
@@ -152,16 +152,16 @@ def pack_int4_weight(
 
     Call it once, at load time. The result holds no view of its arguments. Each tensor may have any
     strides, and all may have a first axis of experts. The scales' shape gives the size of a group,
-    which is 32, 64, a multiple of 128, or the whole row. GPTQ's `g_idx` is not read: with act-order,
-    first sort the columns by it, in the weights and in each input.
+    which is 32, 64, a multiple of 128, or the whole row. GPTQ's `g_idx` is not read: with
+    act-order, first sort the columns by it, in the weights and in each input.
 
     Args:
-        packed: The codes. By `layout`: uint8 `[N, K/2]`, or int32 `[N, K/8]`, `[K/8, N]` or `[K, N/8]`.
-            Cut off the padding of `int4_quant`'s rows.
-        scales: `[N, groups]`, or `[groups, N]` for "gptq" and "awq", in bf16, fp16 or fp32. The GEMM
-            is fastest when they have the activations' dtype.
+        packed: The codes. By `layout`: uint8 `[N, K/2]`, or int32 `[N, K/8]`, `[K/8, N]` or
+            `[K, N/8]`. Cut off the padding of `int4_quant`'s rows.
+        scales: `[N, groups]`, or `[groups, N]` for "gptq" and "awq", in bf16, fp16 or fp32. The
+            GEMM is fastest when they have the activations' dtype.
         zeros: The packed zero points in int32: `[ceil(N/8), groups]`, or `[groups, N/8]` for "gptq"
-            (which stores each less one) and "awq". Without them, each is 8, and the GEMM reads less.
+            (which stores each less one) and "awq". Without them, each is 8.
         layout: "ntops" for what `int4_quant` gives, "compressed-tensors", "gptq" or "awq".
     """
     form = _checked(packed, scales, zeros, layout)
@@ -184,7 +184,7 @@ def pack_int4_weight(
 def unpack_int4_weight(
     weight: Int4Weight, *, layout: str
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """Return `(packed, scales, zeros)`: the bytes that were packed, or the same weights in another layout.
+    """Return `(packed, scales, zeros)`: the bytes that were packed, or those of another layout.
 
     Args:
         weight: From `pack_int4_weight`.

@@ -38,7 +38,7 @@ def mxfp4_moe(
         gate_up, down: `[E, 2I, H]` and `[E, H, I]`, from `pack_mxfp4_weight`.
         gate_up_bias, down_bias: `[E, 2I]` and `[E, H]` in any float dtype.
         alpha: That of "swigluoai".
-        limit: That of "swigluoai" and "clamped_silu"; the others ignore it. `math.inf` turns it off.
+        limit: That of "swigluoai" and "clamped_silu"; the others ignore it. It may be `math.inf`.
         expert_map: For each global id, the expert's index in these weights or -1; int32 or int64.
         activation: gpt-oss's "swigluoai" takes gate and up rows in turn, and gives
             `g * sigmoid(alpha * g) * (u + 1)`, with `g` at most `limit` and `u` within `±limit`.

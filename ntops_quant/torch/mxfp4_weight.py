@@ -78,7 +78,7 @@ class Mxfp4Weight(torch.nn.Module):
         return dataclasses.replace(self, words=words, scales=scales, tops=tops)
 
     def for_kernel(self, x: torch.Tensor, target: Target) -> tuple[WeightFormat, dict[str, Any]]:
-        """Return how the GEMM decodes these weights to multiply `x`, and the tensors that it reads."""
+        """Return how the GEMM decodes these weights to multiply `x`, and what it reads."""
         mxfp4_spread.note_use(self, x)
         relative = self.spread <= mxfp4_spread.MAX_SPREAD[x.dtype]
         dtype = str(x.dtype).removeprefix("torch.") if relative else None

@@ -63,7 +63,7 @@ def layer(
     out: torch.Tensor | None,
     invariant: bool,
 ) -> torch.Tensor:
-    """Check an expert layer's tensors, and run it. `chosen` is the ids, their weights and the map."""
+    """Check an expert layer's tensors, and run it. `chosen` is the ids, weights and map."""
     _check_weights(*weights, *biases)
     experts, hidden, inner = weights[1].shape
     routing.check(x, *chosen, hidden, weights[1].device)

@@ -60,24 +60,46 @@ def test_ragged_sizes(m, n, k):
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "k", "processors", "expected"),
+    ("m", "n", "k", "processors", "tile"),
     [
-        (16, 64, 2176, 132, {"splits": 4}),
-        (70, 40, 2320, 132, {"splits": 4, "block_n": 64}),
-        (100, 250, 400, 4, {"halves": 1, "block_n": 128}),
-        (256, 1024, 144, 4, {"halves": 2, "persistent": False}),
-        (1100, 200, 144, 2, {"halves": 2, "persistent": True}),
+        (16, 64, 2176, 132, (16, 64, 4)),
+        (70, 40, 3584, 16, (64, 32, 4)),
+        (5, 100, 4096, 4, (64, 32, 1)),
+        (100, 250, 400, 4, (64, 128, 1)),
+        (250, 128, 144, 4, (128, 64, 1)),
+        (380, 256, 144, 4, (192, 128, 1)),
+        (500, 200, 528, 2, (256, 128, 1)),
     ],
 )
-def test_tile_rules(m, n, k, processors, expected, monkeypatch):
+def test_tile_rules(m, n, k, processors, tile, monkeypatch):
     """A GPU with few SMs takes the large tiles for sizes that the interpreter can afford."""
     target = runtime.target_of(torch.empty(0, device=DEVICE).device)._replace(processors=processors)
     monkeypatch.setattr(runtime, "target_of", lambda _: target)
     check(make(m, n, k, bias=randn(n, dtype=F32), out_dtype=F16))
 
-    if target.fp8_dot:
-        tiles = tuning.fp8_block_gemm(m, n, k, 128, True, False, target)
-        assert expected.items() <= tiles._asdict().items()
+    if target.tma:
+        assert tuning.fp8_block_gemm(m, n, k, 128, 128, True, False, target)[:3] == tile
+
+
+@pytest.mark.usefixtures("both_paths")
+def test_many_rows():
+    check(make(200, 40, 1040, dtypes=(E4M3, E5M2), bias=randn(40)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [1, 24, 48, 100, 129, 200, 700, 3001])
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (2120, 1168)])
+@pytest.mark.parametrize("layout", [padded, transposed, lambda t: padded(t.T, -len(t) % 4).T])
+def test_both_back_ends_agree_to_the_bit(m, n, k, layout, monkeypatch):
+    arguments = make(m, n, k, bias=randn(n))
+    arguments["scale_a"] = layout(arguments["scale_a"])
+    check(arguments)
+    want = fp8_block_gemm(**arguments, batch_invariant=True)
+    monkeypatch.setattr(tuning, "fp8_block_gemm", lambda *_: tuning.Fp8Tiles(64, 128, 1, 2))
+    runtime.forget_plans()
+
+    if runtime.target_of(want.device).tma:
+        assert_same_bits(fp8_block_gemm(**arguments), want)
 
 
 @ROWS

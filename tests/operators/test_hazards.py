@@ -31,6 +31,7 @@ from tests.support import (
 
 EVERY_OPERATOR = pytest.mark.parametrize("name", NAMES)
 MATRIX_PRODUCTS = ["mxfp4_grouped_gemm", "mxfp4_moe", "fp8_block_gemm", "fp8_linear"]
+MATRIX_PRODUCTS += ["fp8_grouped_gemm", "fp8_moe", "int4_linear", "int4_grouped_gemm", "int4_moe"]
 WILD = [-(2**63), -(2**32), -(2**31), -1, 0, 1, 2**31 - 1, 2**31, 2**32 + 1, 2**63 - 1]
 
 

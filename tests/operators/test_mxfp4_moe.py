@@ -74,6 +74,25 @@ def test_options(options):
 
 
 @pytest.mark.parametrize(
+    "options",
+    [
+        {"activation": "clamped_silu", "limit": 0.5},
+        {"activation": "situ"},
+        {"activation": "situ", "gate_cap": 0.5, "up_cap": None},
+    ],
+    ids=str,
+)
+def test_the_activations_of_other_models(options):
+    check(make(3, experts=2, dtype=F16, **options))
+
+
+def test_silu_ignores_the_limit_as_it_was_released():
+    arguments = packed(make(3, experts=2, activation="silu"))
+
+    assert_same_bits(mxfp4_moe(**arguments, limit=0.01), mxfp4_moe(**arguments))
+
+
+@pytest.mark.parametrize(
     ("tokens", "experts", "top"), [(1, 1, 1), (17, 1, 1), (1, 16, 16), (2, 12, 10), (6, 512, 3)]
 )
 def test_numbers_of_experts_and_choices(tokens, experts, top):
@@ -227,7 +246,7 @@ def test_one_graph_serves_any_routing(tokens):
         ({"down_bias": randn(96)}, r"`down_bias` must have shape \(4, 96\)"),
         ({"expert_map": [0, 1]}, "`expert_map` must be a tensor"),
         ({"expert_map": ids([])}, "`expert_map` must have a positive width"),
-        ({"activation": "gelu"}, "`activation` must be one of 'swigluoai', 'silu'; got 'gelu'"),
+        ({"activation": "gelu"}, "`activation` must be one of 'swigluoai', 'silu', .*; got 'gelu'"),
         ({"alpha": math.nan}, "`alpha` must be finite"),
         ({"limit": -1}, "`limit` must be positive; got -1"),
         ({"limit": None}, "`limit` must be a number; got NoneType"),

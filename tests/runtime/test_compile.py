@@ -5,12 +5,11 @@ import itertools
 
 import pytest
 import torch
-import triton
 
 import ntops_quant
 from ntops_quant import tuning
 from ntops_quant.runtime.target import HOPPER
-from tests.machine_code import compiled, count, loops, meta, overwritten_operands
+from tests.machine_code import compiled, count, loops, meta, overwritten_operands, product_loops
 from tests.support import BF16, E4M3, E5M2, F16, F32
 
 WIDE_LOAD, WIDE_STORE, SPILL = r"LDG\.E\.128", r"STG\.E\.128", r"STL"
@@ -142,7 +141,7 @@ def test_mxfp4_other_variants(options):
 
 def fp8_kind(m, n):
     """Leave out the splits and stages, which change only constants."""
-    tiles = tuning.fp8_block_gemm(m, n, 7168, 128, True, False, HOPPER)
+    tiles = tuning.fp8_block_gemm(m, n, 7168, 128, 128, HOPPER.tma, False, HOPPER)
 
     return tiles._replace(splits=0, stages=0)
 
@@ -157,9 +156,64 @@ def test_fp8_gemm_is_on_fp8_tensor_cores(m, n):
     assert count(code, "QGMMA")
     assert count(code, "UTMALDG" if m > 32 else r"LDGSTS\S*128")
 
-    # The largest tile is sized for Triton 3.6, and spills on 3.8.
-    if triton.__version__.startswith("3.6."):
-        assert not count(code, SPILL)
+    if m > 32:
+        assert_warpgroups_run_freely(code)
+
+
+def assert_warpgroups_run_freely(code):
+    steps = product_loops(code)
+
+    assert count(code, "USETMAXREG") and steps
+    assert not any(count(step, r"\bBAR\.|STL|LDL") for step in steps)
+
+
+def fp8_layer(tokens, **options):
+    routes = meta(tokens, 8, dtype=torch.int32), meta(tokens, 8, dtype=F32)
+    weights = meta(128, 1536, 2048, dtype=E4M3), meta(128, 2048, 768, dtype=E4M3)
+    size = options.get("block", (128,))[0]
+    scales = (meta(128, w.shape[1] // size, w.shape[2] // size, dtype=F32) for w in weights)
+
+    return ntops_quant.fp8_moe(meta(tokens, 2048), *routes, *weights, *scales, **options)
+
+
+@pytest.mark.parametrize("tokens", [700, 8192])
+def test_fp8_experts_run_in_the_pipeline(tokens):
+    *_, gate_up, down, _ = compiled(lambda: fp8_layer(tokens, activation="situ", pow2_scale=True))
+
+    for code in (gate_up, down):
+        assert_warpgroups_run_freely(code)
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(1, 128), (64, 128), (4096, 64), (4096, 32)])
+def test_other_fp8_experts_are_on_the_tensor_cores(tokens, size):
+    *_, gate_up, down, _ = compiled(lambda: fp8_layer(tokens, block=(size, size)))
+
+    assert count(gate_up, "MMA") and count(down, "MMA")
+
+
+def int4_weight(*shape, group=128, zeros=False, dtype=BF16):
+    *experts, n, k = shape
+
+    return ntops_quant.pack_int4_weight(
+        meta(*experts, n, k // 8, dtype=torch.int32),
+        meta(*experts, n, k // group, dtype=dtype),
+        meta(*experts, n // 8, k // group, dtype=torch.int32) if zeros else None,
+        layout="compressed-tensors",
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [(1, {}), (9000, {}), (30, {"group": 4096, "dtype": F32}), (60, {"group": 32, "zeros": True})],
+    ids=str,
+)
+def test_int4_gemm(rows, options):
+    weight = int4_weight(28672, 4096, **options)
+    code, *_ = compiled(lambda: ntops_quant.int4_linear(meta(rows, 4096), weight))
+    assert_weights_go_from_registers_to_wgmma(code)
+
+    # With a wrong layout, each thread would copy every scale.
+    assert all(count(step, r"LDGSTS\.E ") <= 4 for step in product_loops(code))
 
 
 @pytest.mark.usefixtures("both_paths")
@@ -182,9 +236,8 @@ def test_fp8_gemm_other_variants(options):
     assert count(compiled(lambda: linear(**options))[0], "GMMA")
 
 
-@pytest.mark.usefixtures("both_paths")
 def test_a_linear_layer_casts_few_rows_inside_its_gemm():
-    weight = meta(4096, 7168, dtype=E4M3), meta(32, 56, dtype=F32)
+    weight = meta(1536, 7168, dtype=E4M3), meta(12, 56, dtype=F32)
     gemm, _ = compiled(lambda: ntops_quant.fp8_linear(meta(16, 7168), *weight, pow2_scale=True))
 
     assert count(gemm, "GMMA")

@@ -1,19 +1,25 @@
 """Each GPU's path compiles and fits its shared memory. CI adds the oldest and newest Triton."""
 
 import os
+import re
 
 import pytest
 
+import ntops_quant
 from ntops_quant.runtime.compat import TRITON
 from ntops_quant.runtime.compiler import offline
 from tests.calls import NAMES, make
-from tests.runtime.test_compile import layer, linear, rope
+from tests.machine_code import meta
+from tests.runtime.test_compile import fp8_layer, int4_weight, layer, linear, rope
 
 # Between them, these use every device function that depends on the GPU, and the largest tiles.
 CALLS = {
     "experts": lambda: layer(8192),
     "few rows": lambda: make("fp8_linear").on_meta().run(),
     "deepest pipeline": lambda: linear(64, 7168),
+    "widened": lambda: linear(4096, 7168),
+    "fp8 experts": lambda: fp8_layer(4096),
+    "int4": lambda: ntops_quant.int4_linear(meta(999, 4096), int4_weight(4096, 4096, zeros=True)),
     "rope": lambda: rope("fp8_ds_mla"),
     **{
         name: lambda name=name: make(name).on_meta().run()
@@ -57,3 +63,16 @@ def test_every_other_operator_compiles_without_fp8_hardware(name):
 )
 def test_e5m2_compiles_without_fp8_hardware(name):
     assert_fits(make(name, fmt="e5m2").on_meta().run, "sm_80")
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("name", ["mxfp4_grouped_gemm", "mxfp4_moe", "fp8_grouped_gemm"])
+def test_no_scan_is_shorter_than_a_warp(name, gpu):
+    """Before Triton 3.2, the lanes beyond such a scan's end get wrong sums."""
+    with offline.compiling(gpu) as kernels:
+        make(name, 20).on_meta().run()
+
+    pattern = r'"tt\.scan".*?\}\) : \(tensor<(?:\d+x)?(\d+)x'
+    lengths = [int(n) for k in kernels for n in re.findall(pattern, k.asm["ttir"], re.DOTALL)]
+
+    assert lengths and min(lengths) >= offline.GPUS[gpu].warp_size

@@ -180,8 +180,8 @@ def test_threads_get_their_own_kernels():
 @pytest.mark.parametrize(
     ("condition", "needed"),
     [
-        ("k * step + tl.arange(0, step)[None, :] < 192", False),
-        ("k * step + tl.arange(0, step)[None, :] < 191", True),
+        ("k * 64 + tl.arange(0, 64)[None, :] < 192", False),
+        ("k * 64 + tl.arange(0, 64)[None, :] < 191", True),
         ("column * 8 >= 0", False),
         ("column < 4", True),
         ("k - 1 >= 0", True),
@@ -199,7 +199,7 @@ def test_only_masks_that_must_hold_are_dropped(condition, needed):
             tl.load(x, mask=True & ({condition}))
             changed += 1
     """).body
-    masks.simplify_masks(kernel, {"step": 64})
+    masks.simplify_masks(kernel)
 
     assert (condition in ast.unparse(kernel)) == needed
 

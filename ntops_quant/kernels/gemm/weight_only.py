@@ -1,4 +1,4 @@
-"""The grouped GEMM of 16-bit activations and packed weights: `y[m] = x[m] @ W[e(m)].T + bias[e(m)]`.
+"""The grouped GEMM of 16-bit rows and packed weights: `y[m] = x[m] @ W[e(m)].T + bias[e(m)]`.
 
 A program owns a tile of one expert's rows and `block_n` of its outputs, for one of `splits` runs of
 K. In an expert layer a row stands for a route, which is one of a token's choices of expert.

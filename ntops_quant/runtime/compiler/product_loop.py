@@ -112,7 +112,7 @@ def _product(statement: ast.stmt) -> tuple[ast.expr, Term] | None:
 def _without_aliases(
     inside: list[ast.stmt], epilogue: list[ast.stmt], program: Program
 ) -> list[ast.stmt]:
-    """If the loop begins by naming tiles, as in `x, y = a[k], b[k]`, write the tiles for the names."""
+    """If the loop begins with `x, y = a[k], b[k]` or the like, write the tiles for the names."""
     match inside:
         case [ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) as first, *rest] if (
             assigns_locals(first, program)

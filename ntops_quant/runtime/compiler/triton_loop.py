@@ -69,7 +69,7 @@ class _Writer:
         early: dict[str, None] = {}
         ahead: dict[str, str] = {}
 
-        # Low tiles hide the wait for the epilogue's loads behind the loop. Tall ones lack registers.
+        # Low tiles hide the epilogue's loads behind the loop. Tall ones lack registers.
         def read(where: Place) -> str:
             if sizes[0] >= 128 or not parts[0] or not _is_row_of_grid(where):
                 return self._tiles.read(where)

@@ -117,7 +117,7 @@ class Kernel:
             name for name, tile in moved.items() if tile.box and tile.box.fits(arguments[tile.name])
         }
 
-        # The result goes through shared memory too: by TMA, if need be in halves, or for its layout.
+        # The result goes through shared memory too, if need be in halves.
         each = schedule.groups * ROWS * output.itemsize
         least = width // 2 if "output" in by_tma else min(width, 64) * (output.itemsize < 4)
         stage = schedule.steps * ((height + width * len(rights)) * 128 + height * 4 * len(columns))

@@ -16,17 +16,18 @@ import triton
 # Gluon makes four warps meet before they wait for a stage, and before one thread arrives for them.
 _PLAIN = r"(?:(?!.*(?:bar\.|barrier|\.shared|matrix|cp\.async|wgmma|\$L__BB|bra\b)).*\n)*?"
 _MEET = r"\tbar\.sync\s+\d+, 128;\n"
+_ARRIVE = r"\s*@%p\d+ (mbarrier\.arrive\S* _, \[[^\]]+\]), 4;"
 _REWRITES = (
     (rf"{_MEET}(?={_PLAIN}\s*mbarrier\.try_wait)", ""),
     (
-        rf"(?:{_MEET}({_PLAIN}))?{_MEET}({_PLAIN})\s*@%p\d+ (mbarrier\.arrive\S* _, \[[^\]]+\]), 4;",
+        rf"(?:{_MEET}({_PLAIN}))?{_MEET}({_PLAIN}){_ARRIVE}",
         r"\1\2\t{ .reg .pred first; elect.sync _|first, -1; @first \3; }",
     ),
 )
 
 
 def without_meetings(ptx: str) -> str:
-    """Let each warp wait and arrive by itself. Where a pattern does not match, the code stays right."""
+    """Let each warp wait and arrive by itself. Code that no pattern matches stays right."""
     for pattern, replacement in _REWRITES:
         ptx = re.sub(pattern, replacement, ptx)
 

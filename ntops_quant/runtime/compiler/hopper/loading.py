@@ -1,7 +1,7 @@
 """Writes the code of the warps that fill the stages.
 
-Boxes come by TMA, which takes one thread. Any other tile, such as one of gathered rows, is copied by
-the threads of four warps with `cp.async`.
+Boxes come by TMA, which takes one thread. Any other tile, such as one of gathered rows, is copied
+by the threads of four warps with `cp.async`.
 """
 
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from ntops_quant.runtime.compiler.tiles import Part
 class Loading(Writer):
     def lines(self) -> list[str]:
         form, variant = self._form, self._variant
+        each = 16 // variant.itemsize  # What a thread copies at a time.
         rows = self._loop.width * len(form.rights) + variant.rows * ("left" in variant.by_tma)
         size = rows * form.depth * variant.itemsize
         size += sum(
@@ -31,7 +32,7 @@ class Loading(Writer):
         turn += ["async_copy.mbarrier_arrive(nq_ready, False)"] * bool(variant.copied)
 
         return [
-            f"nq_rows: gl.constexpr = gl.BlockedLayout([1, {16 // variant.itemsize}], [4, 8], [4, 1], [1, 0])",
+            f"nq_rows: gl.constexpr = gl.BlockedLayout([1, {each}], [4, 8], [4, 1], [1, 0])",
             "nq_line: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])",
             *self._each_tile(self._if_filled(0, self._each_turn(turn))),
         ]

@@ -1,6 +1,6 @@
 """Writes the code of a warpgroup that multiplies.
 
-It keeps one or two totals of 64 rows: for two parts of the tile's rows, or for two of the loop's terms.
+It keeps one or two totals of 64 rows: for two parts of a tile's rows, or for two terms.
 """
 
 import ast
@@ -36,11 +36,11 @@ class Multiplying(Writer):
         if self._form.filled and self._group:
             body += ["else:", indented(self._if_filled(0, self._each_turn([_WAIT, _RELEASE])))]
 
-        instruction = [16, width, 32 // self._variant.itemsize]
+        instruction, lanes = [16, width, 32 // self._variant.itemsize], [256 // width, width // 8]
 
         return [
             f"nq_mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], {instruction})",
-            f"nq_rows: gl.constexpr = gl.BlockedLayout([1, 8], [{256 // width}, {width // 8}], [4, 1], [1, 0])",
+            f"nq_rows: gl.constexpr = gl.BlockedLayout([1, 8], {lanes}, [4, 1], [1, 0])",
             f"nq_zero = gl.zeros(({ROWS}, {width}), gl.float32, nq_mma)",
             "nq_never = nq_device.never()",
             *self._each_tile(body),
@@ -80,10 +80,8 @@ class Multiplying(Writer):
         def read(where: Place) -> str:
             for i in self._variant.columns:
                 if where == self._form.columns[i].place:
-                    name = f"nq_column{i}_{number}"
-                    lines.append(
-                        f"{name} = nq_column{i}_parts.index({slot}).load(gl.SliceLayout(1, nq_mma))"
-                    )
+                    name, vector = f"nq_column{i}_{number}", f"nq_column{i}_parts.index({slot})"
+                    lines.append(f"{name} = {vector}.load(gl.SliceLayout(1, nq_mma))")
 
                     return self._tiles.widened(where, name)
 
@@ -99,7 +97,8 @@ class Multiplying(Writer):
         scale = self._at(self._tiles.lower(factor, part, read), step)
         lines.append(
             f"nq_running{number} = hopper.warpgroup_mma(nq_left_parts.index({slot}),"
-            f" nq_right{term}_parts.index({self._slot(step, 1)}).permute((1, 0)), {start}, is_async=True)"
+            f" nq_right{term}_parts.index({self._slot(step, 1)}).permute((1, 0)),"
+            f" {start}, is_async=True)"
         )
 
         return lines, product, f"{total} = nq_device.add({total}, {product}, {scale})"
@@ -120,8 +119,8 @@ class Multiplying(Writer):
                 address = self._tiles.address(place(program, self._loop, parse(name)), part)
                 lines += [f"nq_device.store_column({value}, {address})"]
             elif box and "output" in self._variant.by_tma:
-                where = f"nq_output_source, {box.coordinates(part.first)}, nq_output_ring.index({self._group})"
-                lines += [f"nq_device.store({where}, {value}, nq_zero)"]
+                at, buffer = box.coordinates(part.first), f"nq_output_ring.index({self._group})"
+                lines += [f"nq_device.store(nq_output_source, {at}, {buffer}, {value}, nq_zero)"]
             else:
                 layout = "nq_rows" if self._variant.stored else "nq_mma"
                 address = self._lowering(layout).address(output, part)

@@ -28,7 +28,7 @@ _PARAMETER = r"ninetoothed_\w+_(pointer|size_\d+|stride_\d+)|nq_tiles|nq_\w+_sou
 
 
 def registers(variant: Variant) -> tuple[int, int, int]:
-    """Return the registers of a thread on average, of one that multiplies, and of one that loads."""
+    """Return the registers of an average thread, of one that multiplies, and of one that loads."""
     two = (168, 224, 56) if variant.copied else (168, 232, 40)
 
     return {1: (160, 240, 80), 2: two, 3: (128, 160, 32)}[variant.schedule.groups]
@@ -73,7 +73,7 @@ def write(form: Form, variant: Variant, tag: str, leads: bool) -> tuple[str, lis
 
 
 def _setup(form: Form, variant: Variant) -> list[str]:
-    """Allocate the shared memory. A `ring` is as the copies see it, and its `parts` as `wgmma` does."""
+    """Allocate shared memory. The copies see it as a `ring`, and the warpgroups as `parts`."""
     groups, steps, stages, _ = variant.schedule
     slots, height = stages * steps, form.loop.height
     parts = slots * height // ROWS

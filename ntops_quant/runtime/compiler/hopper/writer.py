@@ -1,4 +1,4 @@
-"""What the code of a pipeline's warps has in common: the ring of stages, and the loop over tiles."""
+"""What all of a pipeline's warps have in common: the ring of stages, and the loop over tiles."""
 
 import textwrap
 from typing import NamedTuple

@@ -1,0 +1,132 @@
+"""The back ends read the pair: here, ones that the package does not have."""
+
+import functools
+
+import ninetoothed.language as ntl
+import pytest
+from ninetoothed import Tensor
+
+from ntops_quant import runtime
+from ntops_quant.runtime import Loop, Pipeline
+from ntops_quant.runtime.compiler import offline
+from ntops_quant.runtime.target import HOPPER
+from tests.machine_code import compiled, count, meta
+from tests.support import BF16, assert_close, padded, randn
+
+N, K = 200, 320
+NEEDS_GLUON = pytest.mark.skipif(not HOPPER.tma, reason="needs a Triton for the Hopper back end")
+
+
+def arrangement(y, a, b, bias, *, height):
+    y = y.tile((height, 64))
+    a, b = (matrix.tile((rows, 64)).tile((1, -1)) for matrix, rows in ((a, height), (b, 64)))
+    a, b = a.expand((-1, y.shape[1])), b.permute((1, 0)).expand((y.shape[0], -1))
+    a.dtype, b.dtype = a.dtype.squeeze(0), b.dtype.squeeze(0)
+
+    return y, a, b, bias.tile((1, 64)).expand((y.shape[0], -1))
+
+
+def relu(y, a, b, bias):
+    total = ntl.zeros(y.shape, dtype=ntl.float32)
+
+    for k in range(a.shape[0]):
+        total += ntl.dot(a[k], b[k].T)
+
+    y = ntl.maximum(total + bias, 0.0)
+
+
+def halved(y, a, b, bias):
+    total = ntl.zeros(y.shape, dtype=ntl.float32)
+
+    for k in range(a.shape[0]):
+        total += ntl.dot(a[k], b[k].T) * 0.5
+
+    y = ntl.abs(total) - bias
+
+
+def centred(y, a, b, bias):
+    """Its epilogue mixes rows, so no back end may cut the tile into parts."""
+    total = ntl.zeros(y.shape, dtype=ntl.float32)
+
+    for k in range(a.shape[0]):
+        total += ntl.dot(a[k], b[k].T)
+
+    y = total - ntl.sum(total, 0)[None, :] / 128 + bias
+
+
+EXPECTED = {
+    relu: lambda product, bias: (product + bias).relu(),
+    halved: lambda product, bias: product.abs() / 2 - bias,
+    centred: lambda product, bias: product - product.sum(0) / 128 + bias,
+}
+
+
+def premake(*, application, height):
+    shapes = {"y": (None, N), "a": (None, K), "b": (N, K), "bias": (1, N)}
+    tensors = tuple(Tensor(shape=shape, other=0, name=name) for name, shape in shapes.items())
+
+    return functools.partial(arrangement, height=height), application, tensors
+
+
+def multiply(application, a, b, bias, height=128, **schedule):
+    y, target = a.new_empty(len(a), N), runtime.target_of(a.device)
+    options = {"application": application, "height": height, "warps": 4, "stages": 2, **schedule}
+    runtime.kernel(premake, target, **options)(y=y, a=a, b=b, bias=bias)
+
+    return y
+
+
+@pytest.mark.parametrize("application", EXPECTED)
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        {"schedule": Loop(swap=True, band=2)},
+        {"pipeline": Pipeline(groups=2, steps=1, stages=3, band=2)},
+        {"pipeline": Pipeline(groups=1, steps=5, stages=1, band=1)},
+    ],
+    ids=["swapped", "two warpgroups", "two parts"],
+)
+def test_the_application_decides_the_result(application, schedule):
+    a, b, bias = randn(100 if application is centred else 150, K), randn(N, K), randn(1, N)
+    want = EXPECTED[application](a.double() @ b.double().T, bias.double())
+
+    for view in (lambda a: a, lambda a: padded(a, 3)):
+        assert_close(multiply(application, view(a), b, bias, **schedule), want, BF16)
+
+
+def machine_code(application, a):
+    pipeline = Pipeline(groups=2, steps=1, stages=3, band=2)
+
+    return compiled(lambda: multiply(application, a, meta(N, K), meta(1, N), pipeline=pipeline))[0]
+
+
+@NEEDS_GLUON
+def test_the_hopper_back_end_lowers_another_pair(monkeypatch):
+    monkeypatch.delenv("NTOPS_QUANT_PORTABLE", raising=False)
+    first, second = (machine_code(application, meta(999, K)) for application in (relu, halved))
+
+    for code in (first, second):
+        assert all(
+            count(code, name) for name in ("USETMAXREG", "UTMALDG", "HGMMA.*BF16", "UTMASTG")
+        )
+
+    assert count(first, "FMNMX") and not count(second, "FMNMX")
+
+
+@NEEDS_GLUON
+@pytest.mark.parametrize(
+    ("application", "a"),
+    [(centred, meta(999, K)), (relu, meta(999, K + 1)[:, 1:])],
+    ids=["pair", "tensor"],
+)
+def test_what_it_cannot_take_goes_to_the_triton_back_end(application, a):
+    code = machine_code(application, a)
+
+    assert count(code, "HGMMA") and not count(code, "USETMAXREG|UTMALDG")
+
+
+def test_a_target_without_tma_goes_to_the_triton_back_end():
+    with offline.compiling("sm_80") as kernels:
+        multiply(relu, meta(9, K), meta(N, K), meta(1, N), pipeline=Pipeline(2, 1, 3, 1))
+
+    assert "mma.sync" in kernels[0].asm["ptx"]
