@@ -60,7 +60,9 @@ def arrangement(
             )
 
         size = tensor.shape[3] // -(-n // 16) * block_n // 16 // parts
-        tensor = repeated(runs.experts(tensor), -(-columns // block_k), 1)
+
+        # A group that is the whole row may be padded beyond the last step.
+        tensor = repeated(runs.experts(tensor), min(-(-columns // block_k), steps * splits), 1)
 
         return by_step(tensor, (1, -(-block_k // columns), parts, size), 1).squeeze(2)
 
