@@ -14,15 +14,14 @@ import torch
 from benchmarks import contest, results
 from benchmarks.harness import machine, measure, session, worker
 from benchmarks.harness.case import Case
-from benchmarks.options import REPORTS, parse, run_tests
+from benchmarks.options import REPORTS, parse, run_tests, tests_of
 from benchmarks.remote import client
+from benchmarks.results import Stored
 
 NO_VLLM = """\
 vLLM is not installed, so this run gives our times and the ceilings, and no speed-ups. To compare,
 run `pip install vllm==0.26.0` in an environment whose Torch may be replaced by 2.11."""
 NOT_MEASURED_HERE = "Committed results, not measured on this machine"
-
-Stored = dict[str, list[results.Results]]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -135,7 +134,7 @@ def _not_yet_timed(chosen: list[Case], stored: Stored) -> list[Case]:
 
 def _test(tasks: Sequence[str]) -> list[str]:
     with session.phase(f"Testing {', '.join(tasks)}"):
-        code = run_tests([f"tests/operators/test_{task}.py" for task in tasks])
+        code = run_tests(list(dict.fromkeys(map(tests_of, tasks))))
 
     return ["the tests"] if code else []
 

@@ -14,7 +14,7 @@ from typing import NoReturn
 ROOT = Path(__file__).resolve().parents[1]
 REPORTS = ROOT / "reports"
 
-# A task has a `benchmarks/cases/<task>.py` and a `tests/operators/test_<task>.py`.
+# A task has a `benchmarks/cases/<task>.py` and tests; see `tests_of`.
 LABELS = {
     "t1": "mxfp4_grouped_gemm",
     "t2": "fp8_block_gemm",
@@ -23,6 +23,14 @@ LABELS = {
 }
 _FOUND = sorted(path.stem for path in ROOT.glob("benchmarks/cases/[a-z]*.py"))
 TASKS = list(dict.fromkeys([*LABELS.values(), *_FOUND]))
+_SHARED_TESTS = {
+    **dict.fromkeys(("fp8_grouped_gemm", "fp8_moe"), "fp8_experts"),
+    **dict.fromkeys(("int4_linear", "int4_moe"), "int4_gemm"),
+}
+
+
+def tests_of(task: str) -> str:
+    return f"tests/operators/test_{_SHARED_TESTS.get(task, task)}.py"
 
 
 class Parser(argparse.ArgumentParser):

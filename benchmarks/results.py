@@ -24,11 +24,22 @@ KINDS = (*METHODS, "engine", "perplexity")
 
 Results = dict[str, Any]
 Row = dict[str, Any]
+Stored = dict[str, list[Results]]  # By kind.
 
 
 class Summary(NamedTuple):
     mean: float  # Geometric.
     worst: float
+
+
+class Ranked(NamedTuple):
+    ratio: float  # The speed-up over the case's fastest rival.
+    rival: str
+    row: Row
+
+    @property
+    def lost(self) -> bool:
+        return round(self.ratio, 2) < 1
 
 
 def slug(gpu: str) -> str:
@@ -77,12 +88,19 @@ def load_all(folder: Path, kind: str = "") -> list[Results]:
     return [load(path) for path in sorted(paths, key=lambda path: path.stem)]
 
 
-def load_or_exit(folder: Path) -> dict[str, list[Results]]:
+def load_or_exit(folder: Path) -> Stored:
     """Read every kind. A command calls this first, so that a bad file stops it before any work."""
     try:
         return {kind: load_all(folder, kind) for kind in KINDS}
     except ValueError as error:
         raise SystemExit(f"{error}. Mend it, or move it away.") from None
+
+
+def current(runs: list[Results], kind: str) -> list[Results]:
+    """Leave out the runs of an older method on a GPU that has one of today's."""
+    fresh = [run for run in runs if method(run) == METHODS.get(kind)]
+
+    return fresh + [run for run in runs if all(run["gpu"] != other["gpu"] for other in fresh)]
 
 
 def save(results: Results, folder: Path, kind: str = "") -> None:
@@ -151,6 +169,28 @@ def rows_of(results: Results, op: str, section: str = "rows") -> list[Row]:
 
 def every_case(results: Results, op: str) -> list[Row]:
     return rows_of(results, op) + rows_of(results, op, "sweep")
+
+
+def is_invariant(row: Row) -> bool:
+    return "batch-invariant" in row["case"]
+
+
+def comparable(results: Results, op: str) -> list[Row]:
+    """Return the cases in which we and the rivals do the same job."""
+    return [row for row in every_case(results, op) if not is_invariant(row)]
+
+
+def slowest_first(rows: Iterable[Row], eager: bool = False) -> list[Ranked]:
+    ranked = []
+
+    for row in rows:
+        times = row["eager_us"] if eager else row["rivals"] | {"ours": row["us"]}
+
+        if rivals := [name for name in row["rivals"] if name in times]:
+            fastest = min(rivals, key=times.get)
+            ranked.append(Ranked(times[fastest] / times["ours"], fastest, row))
+
+    return sorted(ranked, key=lambda one: one.ratio)
 
 
 def rivals_of(rows: Iterable[Row]) -> list[str]:

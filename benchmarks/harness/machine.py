@@ -36,7 +36,7 @@ def identify() -> dict[str, Any]:
     with contextlib.suppress(AttributeError, RuntimeError):
         versions["ptxas"] = torch.version.cuda and triton.knobs.nvidia.ptxas.version
 
-    if torch.cuda.is_available() and runtime.target_of(torch.device("cuda", 0)).tma:
+    if torch.cuda.is_available() and runtime.target_of(torch.device(timing.DEVICE.type, 0)).tma:
         from ntops_quant.runtime.compiler.hopper import assembler
 
         versions["hopper_ptxas"] = assembler.ptxas().version

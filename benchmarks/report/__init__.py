@@ -26,14 +26,18 @@ def write(runs: Sequence[results.Results], folder: Path, caveat: str = "") -> No
 
 def write_folder(folder: Path) -> None:
     """Write all that follows from the results in `folder`; in `reports/`, the pages' tables too."""
-    runs, engines, perplexities = (results.load_all(folder, kind) for kind in KINDS)
-    suites = {suite: results.load_all(folder, suite) for suite in contest.SUITES}
+    stored = {kind: results.load_all(folder, kind) for kind in results.KINDS}
+    runs, engines, perplexities = (stored[kind] for kind in KINDS)
 
-    if runs or not (engines or perplexities or any(suites.values())):
+    if published := folder.resolve() == options.REPORTS:
+        for stale in folder.glob("figures/*.png"):
+            stale.unlink()
+
+    if runs or not any(stored.values()):
         write(runs, folder)
 
-    if any(suites.values()):
-        contest.write(suites, folder)
+    if published or any(stored[suite] for suite in contest.SUITES):
+        contest.write(stored, folder)
 
     if engines or perplexities:
         text = model_tables.document(engines, perplexities, GENERATED_MODELS)
@@ -43,13 +47,12 @@ def write_folder(folder: Path) -> None:
         if run["rows"]:
             plots.draw_engine(run, folder / "figures")
 
-    if folder.resolve() == options.REPORTS:
+    if published:
         pictures.draw(folder / "figures")
 
         for page in pages():
-            text = excerpts.refreshed(page.read_text(encoding="utf-8"), runs)
-            page.write_text(text, encoding="utf-8")
+            page.write_text(excerpts.refreshed(page, stored), encoding="utf-8")
 
 
 def pages() -> list[Path]:
-    return [options.ROOT / "README.md", *sorted(options.REPORTS.glob("*.md"))]
+    return sorted([*options.ROOT.glob("README*.md"), *options.REPORTS.glob("*.md")])

@@ -7,12 +7,28 @@ if __name__ == "__main__":
     parser.add_argument(
         "folder", type=options.folder, nargs="?", default=options.REPORTS, help="default: reports/"
     )
-    folder = parser.parse_args().folder
+    parser.add_argument(
+        "--add",
+        type=options.folder,
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="first take in the results of this output folder, case by case; repeatable",
+    )
+    chosen = parser.parse_args()
+    folder, stored = chosen.folder, results.load_or_exit(chosen.folder)
+    added = {source: results.load_or_exit(source) for source in chosen.add}
 
-    if not any(results.load_or_exit(folder).values()):
-        parser.error(f"expected result files in {folder / 'results'}; got none")
+    for source, found in (added or {folder: stored}).items():
+        if not any(found.values()):
+            parser.error(f"expected result files in {source / 'results'}; got none")
 
     if reason := options.unwritable(folder):
         parser.error(reason)
+
+    for found in added.values():
+        for kind, runs in found.items():
+            for run in results.current(runs, kind):
+                results.save(run, folder, kind)
 
     report.write_folder(folder)

@@ -1,13 +1,13 @@
 """Writes `contest.md` and its figures: the contest's protocol, and the portable path in graphs."""
 
-import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from benchmarks import options
 from benchmarks import results as data
-from benchmarks.report import plots, tables
-from benchmarks.report.tables import table
+from benchmarks.report import labels, plots, summaries, tables
+from benchmarks.report.language import say
+from benchmarks.report.markdown import table
 from benchmarks.results import Results
 
 Suites = Mapping[str, Sequence[Results]]
@@ -39,7 +39,8 @@ def write(suites: Suites, folder: Path, caveat: str = "") -> None:
 
 
 def document(suites: Suites, caveat: str = "") -> str:
-    parts = ["# The contest", f"**{caveat}**" if caveat else _GENERATED, scores(suites), _LEGEND]
+    parts = ["# The contest", f"**{caveat}**" if caveat else _GENERATED]
+    parts += [scores(suites) or "There are no speed-ups to show.", _LEGEND]
 
     for suite, heading in SUITES.items():
         for run in suites[suite]:
@@ -55,49 +56,63 @@ def document(suites: Suites, caveat: str = "") -> str:
 
 
 def scores(suites: Suites) -> str:
+    """Give each task's mean against each baseline. It is empty if there is none."""
+    kinds = {"contest": say("contest", "赛题用例"), "portable": say("model shapes", "模型形状")}
     lines = [
         [
-            f"{_LABELS.get(op, op)}, {'contest' if suite == 'contest' else 'model shapes'}",
+            f"{_LABELS.get(op, op)}, {kinds[suite]}",
             data.title(run),
             str(run["versions"].get("triton")),
             f"`{rival}`",
-            _score(suite, data.rows_of(run, op), rival),
+            summaries.score(suite, data.rows_of(run, op), rival),
         ]
         for suite in SUITES
         for run in suites[suite]
         for op in data.operators(run)
         for rival in data.rivals_of(data.rows_of(run, op))
     ]
-    header = ["task", "GPU (method)", "Triton", "against", "mean speed-up (lowest)"]
+    header = [
+        say("task", "任务"),
+        say("GPU (method)", "GPU（方法）"),
+        "Triton",
+        say("against", "基线"),
+        say("mean speed-up (lowest)", "平均加速比（最低）"),
+    ]
 
-    return table(header, lines) if lines else "There are no speed-ups to show."
+    return table(header, lines) if lines else ""
 
 
-def _score(suite: str, rows: list[data.Row], rival: str) -> str:
-    ratios = [ratio for row in rows if (ratio := data.speed_up(row, rival))]
-    mean = statistics.mean(ratios) if suite == "contest" else statistics.geometric_mean(ratios)
+def cases(suite: str, run: Results, op: str) -> str:
+    rows = data.every_case(run, op)
+    rivals = data.rivals_of(rows)
+    lines = [
+        [
+            row["case"] if suite == "contest" else labels.case(row),
+            f"{row['us']:.1f}",
+            *(tables.rival_cell(row, name) for name in rivals),
+            f"{row['error']['ours']:.2g}",
+        ]
+        for row in rows
+    ]
+    means = (summaries.score(suite, rows, name) for name in rivals)
+    header = [
+        data.title(run) + f": {rows[0]['axes']}" * (suite == "contest"),
+        say("ours, µs", "本库，µs"),
+        *(f"`{name}`, µs" for name in rivals),
+        say("our error", "本库误差"),
+    ]
 
-    return f"{mean:.2f}x ({min(ratios):.2f}x), {len(ratios)} cases"
+    return table(header, [*lines, [say("mean (lowest)", "平均（最低）"), "", *means, ""]])
 
 
 def _task(suite: str, run: Results, op: str) -> list[str]:
     rows = data.every_case(run, op)
-    rivals = data.rivals_of(rows)
-    lines = (
-        [
-            row["case"],
-            f"{row['us']:.1f}",
-            *(tables.rival_cell(row, name) for name in rivals),
-            " / ".join(f"{side} {error:.2g}" for side, error in row["error"].items()),
-        ]
-        for row in rows
-    )
 
     return [
         f"### {_LABELS.get(op, 'Task')}: `{op}`",
-        f"Measured {tables.stamps(rows)}.",
+        summaries.stamps(rows),
         tables.calls(rows),
         tables.figure(run, f"{suite}-{op}"),
-        table([rows[0]["axes"], "ours", *rivals, "relative error in norm"], lines),
+        cases(suite, run, op),
         tables.missing_rivals(rows),
     ]

@@ -3,46 +3,63 @@
 What stands from there to `<!-- end -->` is rewritten from the results.
 """
 
-import itertools
 import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from benchmarks import results as data
-from benchmarks.report import tables
-from benchmarks.report.tables import table
-from benchmarks.results import Results
+from benchmarks.report import contest, labels, language, summaries, tables
+from benchmarks.report.language import say
+from benchmarks.report.markdown import table
+from benchmarks.results import Results, Stored
 
-_BLOCK = re.compile(r"(<!-- (?!end )(\w+)([\w ]*) -->\n).*?(<!-- end -->)", re.DOTALL)
-_WORST_LOSSES = 5
+BLOCK = re.compile(r"(<!-- (?!end )(\w+)([\w ]*) -->\n).*?(<!-- end -->)", re.DOTALL)
+_WORST_LOSSES = 3
 
 
-def refreshed(page: str, runs: Sequence[Results]) -> str:
+def refreshed(page: Path, stored: Stored) -> str:
+    """Where a GPU also has a run of today's method, its older ones are left to `results.md`."""
+    stored = {kind: data.current(runs, kind) for kind, runs in stored.items()}
+
     def rewrite(block: re.Match[str]) -> str:
-        if block[2] == "overview":
-            text = tables.overview(runs)
-        else:
-            measured = (
-                (run, [op for op in block[3].split() if data.rows_of(run, op)]) for run in runs
-            )
-            parts = (_EXCERPTS[block[2]](run, ops).split("\n\n") for run, ops in measured if ops)
+        text = "\n\n".join(filter(None, _parts(block[2], block[3].split(), stored)))
+        nothing = say("The committed results do not have this.", "已提交的结果中没有此项。")
 
-            # What is the same on every GPU stands once.
-            text = "\n\n".join(dict.fromkeys(itertools.chain(*parts)))
+        return f"{block[1]}\n{text or nothing}\n\n{block[4]}"
 
-        return f"{block[1]}{text}\n{block[4]}"
+    with language.of(page):
+        return BLOCK.sub(rewrite, page.read_text(encoding="utf-8"))
 
-    return _BLOCK.sub(rewrite, page)
+
+def _parts(name: str, ops: list[str], stored: Stored) -> Iterator[str]:
+    if name == "overview":
+        for run in stored[""]:
+            yield from (summaries.overview(run, ops), summaries.basis(run, ops))
+    elif name == "engine":
+        yield from map(summaries.engine, stored["engine"])
+    elif name == "scores":
+        yield contest.scores(stored)
+    elif name in contest.SUITES:
+        for run in stored[name]:
+            yield from (contest.cases(name, run, op) for op in ops if data.rows_of(run, op))
+            yield summaries.basis(run, ops)
+    else:
+        for run in stored[""]:
+            if measured := [op for op in ops if data.rows_of(run, op)]:
+                yield _BY_RUN[name](run, measured)
 
 
 def _calls(run: Results, ops: list[str]) -> str:
     rows = [row for op in ops for row in data.every_case(run, op)]
     lines = dict.fromkeys(
-        (f"`{row['op']}`", name, f"`{call}`") for row in rows for name, call in row["calls"].items()
+        (f"`{row['op']}`", labels.rival(name), f"`{call}`")
+        for row in rows
+        for name, call in row["calls"].items()
     )
-    where = f"{data.title(run)}, {tables.stamps(rows)}. {tables.conditions(run)}"
+    header = [data.title(run), say("rival", "对比对象"), say("what is timed", "计时的调用")]
 
-    return f"{table(['operator', 'rival', 'call'], lines)}\n\n{where}"
+    return f"{table(header, lines)}\n\n{tables.missing_rivals(rows)}".strip()
 
 
 def _times(run: Results, ops: list[str]) -> str:
@@ -51,15 +68,16 @@ def _times(run: Results, ops: list[str]) -> str:
     for op in ops:
         rows = data.rows_of(run, op)
         rivals = data.rivals_of(rows)
-        lines = [[row["case"], *tables.time_cells(row, rivals)] for row in rows]
-        means = [tables.summary_cell(data.summarise(rows, name)) for name in rivals]
-        header = [rows[0]["axes"], "ours, µs", "ceiling", *(f"{name}, µs" for name in rivals)]
-        parts += [
-            f"`{op}` on {data.title(run)}, against the fastest rival of each case:"
-            f" **{tables.summary_cell(data.summarise(rows))}**.",
-            table(header, [*lines, ["geometric mean (worst case)", "", "", *means]]),
-            tables.figure(run, op),
+        lines = [[labels.case(row), *tables.time_cells(row, rivals)] for row in rows]
+        means = [tables.mean_cell(rows, name) for name in rivals]
+        header = [
+            f"`{op}`, {data.title(run)}",
+            say("ours, µs", "本库，µs"),
+            say("share of ceiling", "占硬件上限"),
+            *(f"{labels.rival(name)}, µs" for name in rivals),
         ]
+        lines += [[say("geometric mean", "几何平均"), "", "", *means]] * bool(rivals)
+        parts += [table(header, lines), tables.figure(run, op)]
 
     return "\n\n".join(parts)
 
@@ -74,21 +92,13 @@ def _casts(run: Results, ops: list[str]) -> str:
             [
                 tables.figure(run, op, f"`{op}`"),
                 f"{min(row['us'] for row in rows):.1f}",
-                largest["case"],
+                labels.case(largest),
                 f"{largest['us']:.1f}",
                 tables.share_cell(largest),
-                tables.summary_cell(data.summarise(rows)),
             ]
         )
 
-    header = [
-        data.title(run),
-        "shortest, µs",
-        "largest case",
-        "µs",
-        "ceiling",
-        "speed-up (worst case)",
-    ]
+    header = [data.title(run), "shortest, µs", "largest case", "its µs", "its share of ceiling"]
 
     return table(header, lines)
 
@@ -102,9 +112,18 @@ def _errors(run: Results, ops: list[str]) -> str:
         for side in ("ours", *data.rivals_of(rows)):
             errors = [row["error"][side] for row in rows if side in row["error"]]
             figures = (f"{value:.3g}" for value in (statistics.median(errors), max(errors)))
-            lines.append([f"`{op}`", side, str(len(errors)), *figures])
+            name = say("ours", "本库") if side == "ours" else labels.rival(side)
+            lines.append([f"`{op}`", name, str(len(errors)), *figures])
 
-    return table([data.title(run), "side", "cases", "median error", "largest"], lines)
+    header = [
+        data.title(run),
+        say("implementation", "实现"),
+        say("cases", "用例数"),
+        say("median error", "误差中位数"),
+        say("largest", "最大误差"),
+    ]
+
+    return table(header, lines)
 
 
 def _ablations(run: Results, ops: list[str]) -> str:
@@ -114,28 +133,34 @@ def _ablations(run: Results, ops: list[str]) -> str:
 
     for row in rows:
         ratios = (row["ablations"].get(name) for name in names)
-        lines.append([row["case"], *(f"{ratio:.2f}" if ratio else "-" for ratio in ratios)])
+        lines.append([labels.case(row), *(f"{ratio:.2f}" if ratio else "-" for ratio in ratios)])
 
-    return table([f"time over ours, {data.title(run)}", *names], lines) if rows else ""
+    corner = f"{say('time over ours', '相对完整设计的耗时')}, {data.title(run)}"
+
+    return table([corner, *names], lines) if rows else ""
 
 
 def _losses(run: Results, ops: list[str]) -> str:
     lines = []
 
     for op in ops:
-        timed = [(ratio, row) for row in data.every_case(run, op) if (ratio := data.speed_up(row))]
-        timed.sort(key=lambda pair: pair[0])
-        lost = [pair for pair in timed if round(pair[0], 2) < 1]
-        cases = "; ".join(
-            f"{row['case']} ({ratio:.2f}x {min(row['rivals'], key=row['rivals'].get)})"
-            for ratio, row in (lost or timed[:1])[:_WORST_LOSSES]
-        )
-        lines.append([f"`{op}`", f"{len(lost)} of {len(timed)}", cases])
+        for eager, mode in enumerate([say("CUDA graph", "CUDA 图"), "eager"]):
+            if ranked := data.slowest_first(data.comparable(run, op), bool(eager)):
+                worst = [one for one in ranked if one.lost][:_WORST_LOSSES] or ranked[:1]
+                cases = "; ".join(map(summaries.standing, worst))
+                lines.append([f"`{op}`", mode, summaries.lost(ranked), cases])
 
-    return table([data.title(run), "cases lost", "the worst"], lines)
+    header = [
+        data.title(run),
+        say("mode", "模式"),
+        say("cases lost", "落后的用例"),
+        say("the worst", "最差的用例"),
+    ]
+
+    return table(header, lines) if lines else ""
 
 
-_EXCERPTS: dict[str, Callable[[Results, list[str]], str]] = {
+_BY_RUN: dict[str, Callable[[Results, list[str]], str]] = {
     "calls": _calls,
     "times": _times,
     "casts": _casts,

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from benchmarks import results
-from benchmarks.report import tables
-from benchmarks.report.tables import table
+from benchmarks.report import summaries, tables
+from benchmarks.report.markdown import table
 from benchmarks.results import Results
 
 _THROUGHPUT = """\
@@ -100,4 +100,4 @@ def _perplexity(run: Results) -> list[str]:
 def _provenance(run: Results) -> str:
     rows = [run | row for row in run["rows"]] or [run]
 
-    return f"Measured {tables.stamps(rows)}. {tables.conditions(run)}"
+    return f"{summaries.stamps(rows)} {tables.conditions(run)}"

@@ -56,11 +56,11 @@ def _labels(word: str, size: int, count: int) -> list[str]:
 
 def _pictures() -> dict[str, tuple[str, list[Panel]]]:
     t1 = tuning.mxfp4_grouped_gemm(4096, 32, 5760, 2880, "plain", True, HOPPER)
-    t2 = tuning.fp8_block_gemm(4096, 4096, 7168, 128, True, False, HOPPER)
+    t2 = tuning.fp8_block_gemm(4096, 4096, 7168, 128, 128, True, False, HOPPER)
     t3, t4 = tuning.rms_norm_gated(128), tuning.mla_rope_cache(128)
     cast, every = tuning.cast(4096 * 7168, 128, True), range(8)
     experts = ["expert 0", "expert 1", "expert 1, rest", "expert 2", "expert 3"]
-    halves, rows = _labels("rows", t2.block_m, 6), _labels("rows", t3.block_rows, 5)
+    bands, rows = _labels("rows", t2.block_m, 4), _labels("rows", t3.block_rows, 5)
     heads, groups = _labels("heads", t4.block_heads, 4), _labels("groups", cast.block, 5)
     tokens = _labels("token", 1, 4)
 
@@ -78,11 +78,11 @@ def _pictures() -> dict[str, tuple[str, list[Panel]]]:
             ],
         ),
         "t2": (
-            f"One tile of T2 at 4096 rows: two halves of {t2.block_m} x {t2.block_n}",
+            f"One tile of T2 at 4096 rows: {t2.block_m} x {t2.block_n} results",
             [
-                Panel("a, and its scales", halves, 5, "K, in steps of 128", ([2, 3], every)),
+                Panel("a, and its scales", bands, 5, "K, in steps of 128", ([2], every)),
                 Panel("b, and its scales", _labels("N", t2.block_n, 4), 5, "K", ([1], every)),
-                Panel("y", halves, 4, f"N, in tiles of {t2.block_n}", ([2, 3], [1]), _WRITTEN),
+                Panel("y", bands, 4, f"N, in tiles of {t2.block_n}", ([2], [1]), _WRITTEN),
             ],
         ),
         "t3": (

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks import results as data
+from benchmarks.report import labels
 from benchmarks.results import Results, Row
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")
@@ -78,20 +79,24 @@ def _overview(run: Results, where: str) -> Figure:
         for op in data.operators(run)
         if (summary := data.summarise(data.rows_of(run, op)))
     }
-    figure = Figure(figsize=(8, 1.6 + 0.42 * len(summaries)), layout="constrained")
-    axes, labels = figure.subplots(), []
+    figure = Figure(figsize=(9, 1.8 + 0.42 * len(summaries)), layout="constrained")
+    axes, names = figure.subplots(), []
 
     for place, (op, summary) in enumerate(summaries.items()):
         ratios = [ratio for row in data.rows_of(run, op) if (ratio := data.speed_up(row))]
         axes.barh(place, summary.mean, 0.6, color="#9ecae1" if summary.mean >= 1 else "#fdae6b")
         axes.plot(ratios, [place] * len(ratios), "o", color="#333333", markersize=3.5)
+        others = [one.ratio for one in data.slowest_first(data.comparable(run, op))]
+        axes.plot(others, [place] * len(others), "o", color="#333333", markersize=3.5, mfc="none")
         axes.text(0.03, place, f"{summary.mean:.2f}x", va="center", weight="bold")
-        labels.append(f"{op}\nover {', '.join(data.rivals_of(data.rows_of(run, op)))}")
+        names.append(f"{op}\nover {labels.rivals(data.rivals_of(data.every_case(run, op)))}")
 
-    axes.set_yticks(range(len(summaries)), labels, fontsize=8)
+    axes.set_yticks(range(len(summaries)), names, fontsize=8)
     axes.invert_yaxis()
     axes.axvline(1, color="black", linestyle="--", linewidth=1)
-    axes.set_xlabel("Speed-up (bar: geometric mean; dots: cases; dashed line: parity)")
+    axes.set_xlabel(
+        "Speed-up\nbar: geometric mean of the headline cases (solid dots); rings: the others"
+    )
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"Against the fastest rival timed on each case\n{where}", fontsize=11)
 
@@ -111,14 +116,16 @@ def operator(run: Results, op: str, where: str) -> Figure:
         for title, rows in panels.items()
         if (rest := [row for row in rows if sections[title] == "rows" or row not in drawn])
     }
-    heights = [3.6 * len(panels), 2.9 * -(-len(curves) // 4)][: 1 + bool(curves)]
+    heights = [4.2 * len(panels), 2.9 * -(-len(curves) // 4)][: 1 + bool(curves)]
     figure = Figure(figsize=(10, 0.6 + sum(heights)), layout="constrained")
     figure.suptitle(f"{op} on {where}", fontsize=12)
     parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
 
     for place, (shape, by_count) in enumerate(curves.items(), 1):
         axes = parts[1].add_subplot(-(-len(curves) // 4), min(len(curves), 4), place)
-        _curve(axes, shape, by_count, rivals, labelled=place % 4 == 1)
+        _curve(
+            axes, f"{labels.model(op, shape)}\n{shape}", by_count, rivals, labelled=place % 4 == 1
+        )
 
     for axes, (title, rows) in zip(
         parts[0].subplots(len(panels), squeeze=False).flat, panels.items(), strict=True
@@ -131,14 +138,15 @@ def operator(run: Results, op: str, where: str) -> Figure:
             axes.bar_label(axes.bar(range(len(rows)), [row["us"] for row in rows], 0.6), fmt="%.1f")
             axes.set_ylabel("Our time, µs\n(no rival or ceiling ran)")
 
+        crowded = max(len(part) for row in rows for part in labels.parts(row)) * len(rows) > 125
+        names = [(", " if crowded else "\n").join(labels.parts(row)) for row in rows]
         axes.set_title(title, loc="left", fontsize=10)
-        axes.set_xticks(range(len(rows)), [row["case"] for row in rows], fontsize=8)
-        axes.set_xlabel(rows[0]["axes"])
+        axes.set_xticks(range(len(rows)), names, fontsize=8)
         axes.spines[["top", "right"]].set_visible(False)
         axes.margins(y=0.12)
         axes.set_xlim(-0.6, max(len(rows), 3) - 0.4)
 
-        if max(len(row["case"]) for row in rows) * len(rows) > 110:
+        if crowded:
             for label in axes.get_xticklabels():
                 label.set(rotation=25, ha="right", rotation_mode="anchor")
 
@@ -156,13 +164,18 @@ def _curves(run: Results, op: str) -> dict[str, dict[int, Row]]:
     return {shape: dict(sorted(rows.items())) for shape, rows in shapes.items() if len(rows) >= 5}
 
 
-def _curve(axes: Axes, shape: str, rows: dict[int, Row], rivals: list[str], labelled: bool) -> None:
+def _curve(axes: Axes, title: str, rows: dict[int, Row], rivals: list[str], labelled: bool) -> None:
     for rival, colour in zip(rivals, itertools.cycle(_COLOURS)):
         ratios = {
             count: ratio for count, row in rows.items() if (ratio := data.speed_up(row, rival))
         }
         axes.plot(
-            list(ratios), list(ratios.values()), "o-", color=colour, markersize=3, label=rival
+            list(ratios),
+            list(ratios.values()),
+            "o-",
+            color=colour,
+            markersize=3,
+            label=labels.rival(rival),
         )
         bounds = [_bounds(rows[count], rival) for count in ratios]
         lows, highs = ([pair[side] for pair in bounds] for side in (0, 1))
@@ -172,8 +185,8 @@ def _curve(axes: Axes, shape: str, rows: dict[int, Row], rivals: list[str], labe
     axes.set_xscale("log", base=2)
     axes.set_xticks(ticks := [1, 16, 256, 4096], map(str, ticks))
     axes.set_ylim(bottom=0)
-    axes.set_title(shape, loc="left", fontsize=10)
-    axes.set_xlabel(re.split("[ ,]", next(iter(rows.values()))["axes"])[0])
+    axes.set_title(title, loc="left", fontsize=10)
+    axes.set_xlabel("tokens")
     axes.spines[["top", "right"]].set_visible(False)
 
     if labelled:
@@ -199,7 +212,9 @@ def _speed_ups(axes: Axes, rows: list[Row], rivals: list[str]) -> None:
             continue
 
         colour = _COLOURS[index % len(_COLOURS)]
-        bars = axes.bar(places, ratios, width, yerr=(below, above), color=colour, label=rival)
+        bars = axes.bar(
+            places, ratios, width, yerr=(below, above), color=colour, label=labels.rival(rival)
+        )
         axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2, bbox=_LABEL_GROUND)
 
     axes.axhline(1, color="black", linestyle="--", linewidth=1, label="parity")

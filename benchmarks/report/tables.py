@@ -3,13 +3,16 @@
 from collections.abc import Iterable, Sequence
 
 from benchmarks import results as data
+from benchmarks.report import labels, summaries
+from benchmarks.report.markdown import table
 from benchmarks.results import Results, Row
 
 _LEGEND = """\
 Times are microseconds a call, the median of CUDA-graph replays. A speed-up is the rival's time over
 ours, so below 1 we lose. "Ceiling" is the share of the read bandwidth or the cuBLAS rate, whichever
 binds. "Eager" is the time of a call from Python. "Error" is relative, in norm, against the
-reference. A case marked * is too small for its inputs to leave the L2 cache."""
+reference. The weights and inputs are random. A case marked * is too small for its inputs to leave
+the L2 cache."""
 METHODS = {
     data.SPACED: "a plain kernel follows each call, as in a model, and its time is taken off",
     data.BACK_TO_BACK: "no kernel runs between the calls, which flatters our small cases",
@@ -51,27 +54,17 @@ def method(run: Results) -> str:
 
 
 def overview(runs: Sequence[Results]) -> str:
-    """Summarise each operator's headline cases against the fastest rival of each case."""
-    lines = []
+    parts = []
 
-    for op in dict.fromkeys(op for run in runs for op in data.operators(run)):
-        rows = [data.rows_of(run, op) for run in runs]
+    for run in runs:
+        if summary := summaries.overview(run, data.operators(run)):
+            ops = [*data.operators(run), *(row["op"] for row in run["failures"])]
+            parts += [summary, summaries.basis(run, ops)]
 
-        if rivals := data.rivals_of(row for some in rows for row in some):
-            cells = [summary_cell(data.summarise(some)) for some in rows]
-            lines.append([f"`{op}`", ", ".join(rivals), *cells])
-
-    header = [
-        "geometric mean (worst case)",
-        "against the fastest of",
-        *map(data.title, runs),
-    ]
-
-    return table(header, lines) if lines else "No rival ran, so there are no speed-ups."
+    return "\n\n".join(parts) or "No rival ran, so there are no speed-ups."
 
 
 def conditions(run: Results) -> str:
-    versions = ", ".join(f"{name} {value}" for name, value in run["versions"].items() if value)
     ceilings = ", ".join(
         f"{rate / 1e12:.2f} TB/s read"
         if name == "bytes_per_second"
@@ -84,11 +77,7 @@ def conditions(run: Results) -> str:
         for name, reason in run.get("missing_ceilings", {}).items()
     )
 
-    return f"Software: {versions}." + f" Ceilings: {ceilings}." * bool(ceilings) + missing
-
-
-def stamps(rows: Iterable[Row]) -> str:
-    return " and ".join(dict.fromkeys(f"on {r['date']} at commit `{r['commit']}`" for r in rows))
+    return summaries.software(run) + f" Ceilings: {ceilings}." * bool(ceilings) + missing
 
 
 def figure(run: Results, name: str, link: str = "") -> str:
@@ -98,8 +87,10 @@ def figure(run: Results, name: str, link: str = "") -> str:
     return f"{text}(figures/{name}-{data.stem(run)}.png)"
 
 
-def summary_cell(summary: data.Summary | None) -> str:
-    return f"{summary.mean:.2f}x ({summary.worst:.2f}x)" if summary else "-"
+def mean_cell(rows: list[Row], rival: str) -> str:
+    summary = data.summarise(rows, rival)
+
+    return f"**{summary.mean:.2f}x**" if summary else "-"
 
 
 def _eager_calls(run: Results) -> list[str]:
@@ -111,7 +102,7 @@ def _eager_calls(run: Results) -> list[str]:
             row = min(rows, key=lambda row: row["us"])
             ours, add = row["eager_us"]["ours"], row["eager_add_us"]
             times = f"{row['us']:.1f}", f"{ours:.1f}", f"{add:.1f}", f"{ours / add:.1f}x"
-            lines.append([f"`{op}`", row["case"], *times])
+            lines.append([f"`{op}`", labels.case(row), *times])
 
     header = ["operator", "shortest case", "in a graph", "eager", "`add_(1)`", "eager over `add_`"]
 
@@ -124,7 +115,7 @@ def _operator(run: Results, op: str) -> list[str]:
 
     return [
         f"### `{op}`",
-        f"Measured {stamps(rows)}.",
+        summaries.stamps(rows),
         calls(rows),
         figure(run, op),
         _cases(headline),
@@ -134,7 +125,9 @@ def _operator(run: Results, op: str) -> list[str]:
 
 
 def calls(rows: list[Row]) -> str:
-    lines = (f"- {name}: `{call}`" for row in rows for name, call in row["calls"].items())
+    lines = (
+        f"- {labels.rival(name)}: `{call}`" for row in rows for name, call in row["calls"].items()
+    )
 
     return "\n".join(dict.fromkeys(lines))
 
@@ -147,7 +140,7 @@ def missing_rivals(rows: list[Row]) -> str:
             missing.setdefault(rival_and_reason, []).append(row["case"])
 
     return "\n".join(
-        f"- {rival} is missing from {'; '.join(cases)}: {reason}"
+        f"- {labels.rival(rival)} is missing from {'; '.join(cases)}: {reason}"
         for (rival, reason), cases in missing.items()
     )
 
@@ -159,15 +152,17 @@ def _cases(rows: list[Row]) -> str:
     rivals = data.rivals_of(rows)
     sides = ["ours", *rivals]
     header = [
+        "case",
         rows[0]["axes"],
         "ours",
         "ceiling",
-        *rivals,
+        *map(labels.rival, rivals),
         "eager, in that order",
         "error, likewise",
     ]
     lines = [
         [
+            labels.case(row),
             row["case"] if row["cold"] else row["case"] + " *",
             *time_cells(row, rivals),
             " / ".join(f"{row['eager_us'][s]:.0f}" if s in row["eager_us"] else "-" for s in sides),
@@ -177,9 +172,7 @@ def _cases(rows: list[Row]) -> str:
     ]
 
     if rivals:
-        summaries = filter(None, (data.summarise(rows, name) for name in rivals))
-        means = [f"**{summary.mean:.2f}x** (worst {summary.worst:.2f}x)" for summary in summaries]
-        lines.append(["geometric mean", "", "", *means, "", ""])
+        lines.append(["geometric mean", "", "", "", *(mean_cell(rows, r) for r in rivals), "", ""])
 
     return table(header, lines)
 
@@ -197,10 +190,3 @@ def rival_cell(row: Row, name: str) -> str:
     ratio = data.speed_up(row, name)
 
     return "-" if ratio is None else f"{row['rivals'][name]:.1f} ({ratio:.2f}x)"
-
-
-def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    return "\n".join(
-        "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
-        for cells in (header, ["---"] * len(header), *lines)
-    )

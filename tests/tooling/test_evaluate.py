@@ -30,7 +30,7 @@ def script(*arguments, cwd=None, **variables):
 
 @pytest.mark.parametrize("task", options.TASKS)
 def test_each_task_has_tests_and_right_small_cases(task):
-    assert (options.ROOT / f"tests/operators/test_{task}.py").exists()
+    assert (options.ROOT / options.tests_of(task)).exists()
 
     for case in evaluate.cases([task], "SMALL"):
         assert measure.check(case, DEVICE)[0] < 0.04
