@@ -86,7 +86,7 @@ def basis(run: Results, ops: Sequence[str]) -> str:
             say(
                 "Cases with `batch_invariant=True` are left out, since the rivals are timed without"
                 f" that guarantee. Their worst is {worst}.",
-                f"`batch_invariant=True` 的用例未计入，因为对比对象没有开启该保证。其中最差：{worst}。",
+                f"`batch_invariant=True` 的用例未计入（对比对象无此保证）。其中最差：{worst}。",
             )
         )
 
