@@ -41,7 +41,13 @@ def e5m6_encode(x: torch.Tensor, *, pow2_scale: bool = False) -> tuple[torch.Ten
 def e5m6_decode(
     packed: torch.Tensor, scale: torch.Tensor, *, out_dtype: torch.dtype = torch.bfloat16
 ) -> torch.Tensor:
-    """Decode what `e5m6_encode` returned to `[..., H]` in bf16, fp16 or fp32."""
+    """Decode what `e5m6_encode` returned to `[..., H]`.
+
+    Args:
+        packed: `[..., 3H/2]` in uint8.
+        scale: `[..., 1]` in fp32.
+        out_dtype: bf16, fp16 or fp32.
+    """
     checks.rows("packed", packed, (torch.uint8,), multiple=12)
     checks.word_aligned("packed", packed)
     *rows, width = *packed.shape[:-1], packed.shape[-1] // 12 * 8

@@ -48,6 +48,9 @@ def fake_quant(
         x: bf16, fp16 or fp32, of any shape.
         scale: fp32: one element or, with `axis`, one for each index along that axis.
         zero_point: Integers, shaped like `scale`.
+        qmin: The least integer of the format.
+        qmax: The greatest.
+        axis: The axis of `x` along which the scales differ; None for one scale.
     """
     return _checked_launch(None, x, scale, zero_point, _Grid("int", qmin, qmax, axis))
 
@@ -58,8 +61,13 @@ def fake_quant_fp8(
 ) -> torch.Tensor:
     """Return `fp8_dequant(*fp8_quant_per_tensor(x, scale))` in `x.dtype`.
 
-    The gradient reaches `x` where `|x / scale|` is at most the format's largest value. The scale,
-    one fp32 element, gets none.
+    The gradient reaches `x` where `|x / scale|` is at most the format's largest value. The scale
+    gets none.
+
+    Args:
+        x: bf16, fp16 or fp32, of any shape.
+        scale: One fp32 element.
+        fmt: "e4m3" or "e5m2".
     """
     checks.choice("fmt", fmt, checks.FP8_DTYPES)
 

@@ -27,9 +27,11 @@ def fp8_block_gemm(
     Args:
         a: `[M, K]` in e4m3 or e5m2; or `[..., K]`, if `block_a` is one row high.
         b: `[N, K]` in e4m3 or e5m2.
-        scale_a, scale_b: One multiplier for each block of the operand, a short last block included,
-            with any strides. They are fp32, bf16 or fp16, or E8M0 as `float8_e8m0fnu` or uint8.
-        block_a, block_b: The rows and the columns of a block; -1 is the whole axis.
+        scale_a: One multiplier for each block of `a`, a short last block included, with any
+            strides. It is fp32, bf16 or fp16, or E8M0 as `float8_e8m0fnu` or uint8.
+        scale_b: The same for `b`.
+        block_a: The rows and the columns of a block of `a`; -1 is the whole axis.
+        block_b: The same for `b`.
         bias: `[N]` in any float dtype.
         out_dtype: bf16, fp16 or fp32.
         out: Where to write the result, which must overlap no other argument.

@@ -29,12 +29,13 @@ def fp8_grouped_gemm(
     Args:
         a: `[M, K]` in e4m3 or e5m2, sorted by expert.
         b: `[E, N, K]` in e4m3 or e5m2, as the checkpoint stores it.
-        scale_a, scale_b: One multiplier for each block, as in `fp8_block_gemm`. `scale_b` has a
-            first axis of experts.
+        scale_a: One multiplier for each block of `a`, as in `fp8_block_gemm`.
+        scale_b: The same for `b`, with a first axis of experts.
         offs: `[E]` in int32 or int64, the row at which each expert ends. Equal neighbours mean an
             empty expert.
-        block_a, block_b: The rows and the columns of a block; -1 is the whole axis. A block of `a`
-            is one row high.
+        block_a: The rows and the columns of a block of `a`, which is one row high; -1 is the whole
+            axis.
+        block_b: The rows and the columns of a block of `b`; -1 is the whole axis.
         bias: `[E, N]` in any float dtype.
         out_dtype: bf16, fp16 or fp32.
         out: Where to write the result, which must overlap no other argument.
@@ -96,17 +97,19 @@ def fp8_moe(
         x: `[..., H]` in bf16 or fp16, which the result has too.
         topk_ids: `[..., top]` in int32 or int64: each token's experts.
         topk_weights: `[..., top]` in any float dtype.
-        gate_up, down: `[E, 2I, H]` with the gate rows first, and `[E, H, I]`, in e4m3 or e5m2 as
-            the checkpoint stores them.
-        gate_up_scale, down_scale: One multiplier for each block, in fp32, bf16 or fp16, or E8M0 as
+        gate_up: `[E, 2I, H]` with the gate rows first, in e4m3 or e5m2 as the checkpoint stores it.
+        down: `[E, H, I]`, likewise.
+        gate_up_scale: One multiplier for each block of `gate_up`, in fp32, bf16 or fp16, or E8M0 as
             `float8_e8m0fnu` or uint8.
+        down_scale: The same for `down`.
         block: The rows and the columns of a block of weights, each 32, 64 or 128. Its rows divide
             `I`. The activations are cast in groups of as many columns.
         activation: Of the gates `g` and the up values `u`: "silu" gives `silu(g) * u`;
             "clamped_silu" gives `silu(min(g, limit)) * clamp(u, -limit, limit)`; and "situ" gives
             `gate_cap * tanh(g / gate_cap) * sigmoid(g) * up_cap * tanh(u / up_cap)`.
         limit: That of "clamped_silu". The other activations refuse one.
-        gate_cap, up_cap: Those of "situ". Without an `up_cap`, `u` is used as it is.
+        gate_cap: The cap on the gates of "situ".
+        up_cap: The cap on the up values of "situ"; None leaves them as they are.
         pow2_scale: Round the activations' scales up to powers of two.
         expert_map: For each global id, the expert's index in these weights or -1; int32 or int64.
         out: Where to write the result, which must overlap no other argument.

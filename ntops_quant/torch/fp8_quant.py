@@ -31,8 +31,10 @@ def fp8_quant_per_tensor(
     """Encode `x * (1 / scale)`, and return it with a new `[1]` scale.
 
     Args:
+        x: bf16, fp16 or fp32, with any strides.
         scale: One fp32 element. By default it is `amax / MAX`, found on the device. Where it is 0,
             all bytes are 0 and the scale returned is 1.
+        fmt: "e4m3" or "e5m2", whose largest values, `MAX`, are 448 and 57344. Codes saturate there.
         rounding: "even", or "half_away" for InfiniCore's e4m3 bytes.
     """
     checks.tensor("x", x, checks.FLOATS)
@@ -75,9 +77,12 @@ def fp8_quant_per_tensor(
 def fp8_quant_per_token(
     x: torch.Tensor, *, fmt: str = "e4m3", scale_ub: torch.Tensor | float | None = None
 ) -> Quantized:
-    """Encode `x / scale`, with scales `[..., 1]` of `max(amax / MAX, 1 / (MAX * 512))`.
+    """Return `x / scale` in FP8, and scales `[..., 1]` of `max(amax / MAX, 1 / (MAX * 512))`.
 
-    `scale_ub`, one fp32 element, caps each row's `amax`.
+    Args:
+        x: `[..., K]` in bf16, fp16 or fp32, with any strides.
+        fmt: "e4m3" or "e5m2", whose largest values, `MAX`, are 448 and 57344. Codes saturate there.
+        scale_ub: One fp32 element that caps each row's `amax`.
     """
     checks.rows("x", x, checks.FLOATS)
     q, scale = _codes_like(x, fmt), scales.allocate(x, (*x.shape[:-1], 1))
@@ -101,6 +106,10 @@ def fp8_quant_per_group(
     """Encode `x / scale`, with scales `[..., ceil(K / group_size)]` of `max(amax, eps) / MAX`.
 
     Args:
+        x: `[..., K]` in bf16, fp16 or fp32, with any strides.
+        group_size: The neighbours in a row that share a scale. A last group may be short.
+        fmt: "e4m3" or "e5m2", whose largest values, `MAX`, are 448 and 57344. Codes saturate there.
+        eps: The least `amax`, which keeps a group of zeros from dividing by zero.
         pow2_scale: Round the scales up to powers of two (UE8M0), from 1e-10 on.
         scale_layout: "row" is contiguous, "column" has strides `(1, rows)`, and "tma" also starts
             each column on a 16-byte boundary. All leading axes count as rows.
@@ -126,6 +135,13 @@ def silu_mul_fp8(
     """Return `fp8_quant_per_group(silu(x[..., :D]) * x[..., D:])` in e4m3, in one pass.
 
     The SiLU and the product are each rounded to `x.dtype`, as they are when run apart.
+
+    Args:
+        x: `[..., 2D]` in bf16, fp16 or fp32, with the gates first.
+        group_size: As in `fp8_quant_per_group`.
+        pow2_scale: As in `fp8_quant_per_group`.
+        scale_layout: As in `fp8_quant_per_group`.
+        scale_dtype: As in `fp8_quant_per_group`.
     """
     checks.rows("x", x, checks.FLOATS, multiple=2)
     gate, up = x.chunk(2, -1)
@@ -143,10 +159,17 @@ def fp8_quant_per_block(
     scale_layout: str = "row",
     scale_dtype: torch.dtype = torch.float32,
 ) -> Quantized:
-    """Encode `x * (1 / scale)`, with a scale of `max(amax, 1e-4) / MAX` for each block.
+    """Return `x * (1 / scale)` in FP8, and a scale of `max(amax, 1e-4) / MAX` for each block.
 
-    `x` is `[..., M, K]`, each matrix with blocks of its own; -1 in `block` is the whole axis. The
-    scales are `[..., ceil(M / block[0]), ceil(K / block[1])]`, with the per-group cast's options.
+    The scales are `[..., ceil(M / block[0]), ceil(K / block[1])]`.
+
+    Args:
+        x: `[..., M, K]` in bf16, fp16 or fp32. Each matrix has blocks of its own.
+        block: The rows and the columns of a block; -1 is the whole axis.
+        fmt: "e4m3" or "e5m2", whose largest values, `MAX`, are 448 and 57344. Codes saturate there.
+        pow2_scale: As in `fp8_quant_per_group`.
+        scale_layout: As in `fp8_quant_per_group`.
+        scale_dtype: As in `fp8_quant_per_group`.
     """
     checks.rows("x", x, checks.FLOATS)
     checks.block("block", block)

@@ -71,7 +71,16 @@ def int4_dequant(
     encoding: str = "signed",
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> torch.Tensor:
-    """Decode what `int4_quant` returned, padded or not, to `[..., cols]` in bf16, fp16 or fp32."""
+    """Decode what `int4_quant` returned, padded or not, to `[..., cols]`.
+
+    Args:
+        packed: uint8 rows of at least `ceil(cols / 2)` bytes, the even column in the low nibble.
+        scale: `[..., ceil(cols / group_size)]` in fp32.
+        cols: The width of the result, which the rows' padding hides.
+        group_size: As given to `int4_quant`.
+        encoding: As given to `int4_quant`.
+        out_dtype: bf16, fp16 or fp32.
+    """
     checks.rows("packed", packed, (torch.uint8,))
     checks.choice("encoding", encoding, _FLIPS)
     checks.choice("out_dtype", out_dtype, checks.FLOATS)

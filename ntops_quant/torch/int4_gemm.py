@@ -96,9 +96,12 @@ def int4_moe(
         x: `[..., H]` in bf16 or fp16, which the result has too.
         topk_ids: `[..., top]` in int32 or int64: each token's experts.
         topk_weights: `[..., top]` in any float dtype.
-        gate_up, down: `[E, 2I, H]` with the gate rows first, and `[E, H, I]`, from
-            `pack_int4_weight`. `I` is a multiple of 16.
-        activation, limit, gate_cap, up_cap: As in `fp8_moe`.
+        gate_up: `[E, 2I, H]` with the gate rows first, from `pack_int4_weight`.
+        down: `[E, H, I]`, likewise. `I` is a multiple of 16.
+        activation: "silu", "clamped_silu" or "situ", as in `fp8_moe`.
+        limit: That of "clamped_silu". The other activations refuse one.
+        gate_cap: The cap on the gates of "situ".
+        up_cap: The cap on the up values of "situ"; None leaves them as they are.
         expert_map: For each global id, the expert's index in these weights or -1; int32 or int64.
         out: Where to write the result, which must overlap no other argument.
         batch_invariant: Make a token's bits independent of the others, at some cost for few tokens.

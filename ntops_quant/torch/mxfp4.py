@@ -31,11 +31,12 @@ def mxfp4_quant(x: torch.Tensor, *, scale_mode: str = "floor") -> tuple[torch.Te
 def mxfp4_dequant(
     packed: torch.Tensor, scales: torch.Tensor, *, out_dtype: torch.dtype = torch.bfloat16
 ) -> torch.Tensor:
-    """Decode to `[..., K]` in bf16, fp16 or fp32. A scale byte of 255 gives 32 NaNs.
+    """Decode to `[..., K]`. A scale byte of 255 gives 32 NaNs.
 
     Args:
         packed: `[..., K/2]` in uint8, with any strides.
         scales: `[..., K/32]` E8M0 bytes, as uint8 or `float8_e8m0fnu`.
+        out_dtype: bf16, fp16 or fp32.
     """
     checks.rows("packed", packed, (torch.uint8,), multiple=16)
     *rows, pairs = packed.shape

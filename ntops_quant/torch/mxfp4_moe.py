@@ -35,8 +35,10 @@ def mxfp4_moe(
         x: `[..., H]` in bf16 or fp16.
         topk_ids: `[..., top]` in int32 or int64.
         topk_weights: `[..., top]` in any float dtype. Each scales its expert's bias too.
-        gate_up, down: `[E, 2I, H]` and `[E, H, I]`, from `pack_mxfp4_weight`.
-        gate_up_bias, down_bias: `[E, 2I]` and `[E, H]` in any float dtype.
+        gate_up: `[E, 2I, H]`, from `pack_mxfp4_weight`.
+        down: `[E, H, I]`, likewise.
+        gate_up_bias: `[E, 2I]` in any float dtype.
+        down_bias: `[E, H]` in any float dtype.
         alpha: That of "swigluoai".
         limit: That of "swigluoai" and "clamped_silu"; the others ignore it. It may be `math.inf`.
         expert_map: For each global id, the expert's index in these weights or -1; int32 or int64.
@@ -45,7 +47,8 @@ def mxfp4_moe(
             "silu", "clamped_silu" and "situ" are as in `fp8_moe`, with the gate rows first.
         out: Where to write the result, which must overlap no other argument.
         batch_invariant: Make a token's bits independent of the others, at some cost for few tokens.
-        gate_cap, up_cap: Those of "situ".
+        gate_cap: The cap on the gates of "situ".
+        up_cap: The cap on the up values of "situ"; None leaves them as they are.
     """
     check_weight("gate_up", gate_up)
     check_weight("down", down)

@@ -211,7 +211,11 @@ def pack_mxfp4_weight(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight
 
 
 def unpack_mxfp4_weight(weight: Mxfp4Weight) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the `(blocks, scales)` that were packed: the same bytes, shapes and dtypes."""
+    """Return the `(blocks, scales)` that were packed: the same bytes, shapes and dtypes.
+
+    Args:
+        weight: From `pack_mxfp4_weight`.
+    """
     check_weight("weight", weight)
     experts, n, k = weight.shape
     blocks = weight.tops.new_empty((experts, n, k // 32, 16))

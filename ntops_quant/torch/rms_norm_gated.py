@@ -33,8 +33,12 @@ def rms_norm_gated(
     Everything is computed in fp32 and rounded once. No argument is overwritten.
 
     Args:
-        x, z, residual: `[..., D]` in bf16, fp16 or fp32, with any strides.
-        weight, bias: `[D]` in any float dtype.
+        x: `[..., D]` in bf16, fp16 or fp32, with any strides.
+        weight: `[D]` in any float dtype.
+        z: The gate, of the same shape, in any of those dtypes. None leaves the gate out.
+        bias: `[D]` in any float dtype.
+        residual: Of the same shape, in any of those dtypes. It is added to `x` first.
+        eps: Added to the mean square.
         group_size: The number of values that share a mean square. It divides `D`, its default.
         norm_before_gate: Gate the result if true, and the norm's input if false.
         activation: "swish" (also called "silu") or "sigmoid".
@@ -69,9 +73,23 @@ def rms_norm_gated_fp8(
 ) -> Any:
     """Return the e4m3 bytes and scales of `fp8_quant_per_group(rms_norm_gated(...))`.
 
-    `quant_group_size` is the cast's `group_size`; the other arguments are those of the two. It is
-    one kernel if that size is a power of two up to 16384 and no cast group straddles two norm
-    groups. Otherwise the two run in turn.
+    It is one kernel if `quant_group_size` is a power of two up to 16384 and no cast group straddles
+    two norm groups. Otherwise the two run in turn.
+
+    Args:
+        x: As in `rms_norm_gated`.
+        weight: As in `rms_norm_gated`.
+        z: As in `rms_norm_gated`.
+        quant_group_size: The values that share an FP8 scale.
+        pow2_scale: As in `fp8_quant_per_group`.
+        scale_layout: As in `fp8_quant_per_group`.
+        scale_dtype: As in `fp8_quant_per_group`.
+        bias: As in `rms_norm_gated`.
+        residual: As in `rms_norm_gated`.
+        eps: As in `rms_norm_gated`.
+        group_size: As in `rms_norm_gated`.
+        norm_before_gate: As in `rms_norm_gated`.
+        activation: As in `rms_norm_gated`.
 
     Returns:
         `(q, scale)`, or with `residual`, `(q, scale, residual_out)`.

@@ -8,9 +8,11 @@ from ntops_quant.runtime import mode
 def warm_up(call: Callable[[int], object], max_tokens: int) -> None:
     """Compile and load the kernels that `call(tokens)` needs for 1 to `max_tokens` tokens.
 
-    `call` makes this package's calls for so many tokens, with the shapes, strides, dtypes and
-    options of the real ones. They launch nothing, so their inputs may be uninitialised, and so are
-    their results. It is called a few thousand times, with the largest count first.
+    Args:
+        call: Makes this package's calls for so many tokens, with the shapes, strides, dtypes and
+            options of the real ones. They launch nothing, so their inputs may be uninitialised, and
+            so are their results. It is called a few thousand times, with the largest count first.
+        max_tokens: The most tokens that a real call will have.
     """
     if not (isinstance(max_tokens, int) and max_tokens > 0):
         raise ValueError(f"`max_tokens` must be a positive integer; got {max_tokens!r}.")
