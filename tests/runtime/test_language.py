@@ -208,3 +208,8 @@ def test_a_jagged_tensor_is_refused():
 
     with pytest.raises(ValueError, match="`x` must not be jagged"):
         run(by_rows, copy, tensors, y=blank(1), x=blank(1))
+
+
+def test_tensors_with_different_grids_are_refused():
+    with pytest.raises(ValueError, match=r"`x` must be arranged as .*, 1\) tiles.*got .*, 2\)"):
+        run(by_rows, copy, (matrix("y"), matrix("x", 16)), y=blank(8), x=blank(8, 16))

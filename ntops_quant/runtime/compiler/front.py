@@ -46,6 +46,9 @@ def read(pair: Pair, module: str, absent: Collection[str]) -> Program:
     fixed |= {name: None for name, tensor in arranged.items() if is_absent(tensor)}
     passed = {tensor.source.name for tensor in arranged.values()}
     statements, imports = _parse(application)
+    _check_grids(
+        {name: tensor for name, tensor in arranged.items() if name not in fixed}, statements
+    )
 
     return Program(
         getattr(application, "kernel_name", module + application.__name__[len("application") :]),
@@ -89,6 +92,22 @@ def _mark(sources: tuple[Tensor, ...], absent: Collection[str]) -> None:
 
         if tensor.is_absent and not getattr(tensor, "is_optional", False):
             raise TypeError(f"`{tensor.name}` must be given, as it is not `optional`; got None.")
+
+
+def _check_grids(tensors: Mapping[str, Tensor], statements: ast.Module) -> None:
+    """NineToothed would number each tensor's tiles by its own grid, and so pair the wrong ones."""
+    attributes = (node for node in ast.walk(statements) if isinstance(node, ast.Attribute))
+    indexed = {ast.unparse(node.value) for node in attributes if node.attr == "source"}
+    (first, grid), *others = ((name, tensor.shape) for name, tensor in tensors.items())
+
+    for name, shape in others:
+        sizes = zip(grid, shape, strict=False)
+        differs = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes)
+
+        if differs and name not in indexed and len(shape) == len(grid):
+            raise ValueError(
+                f"`{name}` must be arranged as {grid} tiles, like `{first}`; got {shape}."
+            )
 
 
 def _parse(application: Callable[..., Any]) -> tuple[ast.Module, str]:

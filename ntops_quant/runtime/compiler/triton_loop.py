@@ -21,14 +21,16 @@ def lower(program: Program, schedule: Loop, stages: int, target: Target) -> str 
     """Return the kernel's body, or None if the application is no product loop."""
     loop = product_loop.find(program)
 
-    if loop is None or not tiles.fits_one_grid(program) or not _reads_only_tiles(program):
+    if loop is None or not _reads_only_tiles(program) or not tiles.fits_one_grid(program):
         return None
 
     writer = _Writer(program, loop, schedule, stages, target)
     lines = tiles.indices(program, f"{NTL}.program_id(0)", schedule.band)
 
     if (count := tiles.filled(program, loop)) is None:
-        return "\n".join(lines + writer.tile([None]))
+        in_parts = loop.height & loop.height - 1 and product_loop.is_rowwise(loop, program)
+
+        return "\n".join(lines + writer.tile(_parts(loop.height) if in_parts else [None]))
 
     lines += [f"{_COUNT} = {_DEVICE}.warp_uniform({count}, {target.ptx})"]
 
