@@ -1,4 +1,4 @@
-import importlib
+import inspect
 import re
 
 import pytest
@@ -8,38 +8,55 @@ from benchmarks.options import ROOT
 from ntops_quant import dropin, nn
 
 PAGES = {
-    str(page.relative_to(ROOT)): page
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("reports/*.md"))
+    str(page.relative_to(ROOT)): page.read_text(encoding="utf-8")
+    for pattern in ("*.md", "docs/*.md", "reports/*.md")
+    for page in sorted(ROOT.glob(pattern))
 }
-EXAMPLES = {
-    name: "\n".join(blocks)
-    for name, page in sorted(PAGES.items())
-    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-}
+FUNCTIONS = [n for n in ntops_quant.__all__ if not inspect.isclass(getattr(ntops_quant, n))]
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_examples_run(name, tmp_path, monkeypatch):
-    """The examples carry their own assertions. NineToothed reads a kernel back from its file."""
-    assert "assert " in EXAMPLES[name]
+@pytest.mark.parametrize("name", [name for name, text in PAGES.items() if "```python" in text])
+def test_examples_run(name):
+    """A page's examples share their names, so they are one test. They carry their own assertions."""
+    sybil = pytest.importorskip("sybil")
+    from sybil.parsers.markdown import PythonCodeBlockParser, SkipParser
 
-    if "import transformers" in EXAMPLES[name]:
+    if "import transformers" in PAGES[name]:
         pytest.importorskip("transformers")
 
-    (tmp_path / f"example_{PAGES[name].stem}.py").write_text(EXAMPLES[name])
-    monkeypatch.syspath_prepend(tmp_path)
-    importlib.import_module(f"example_{PAGES[name].stem}")
+    page = sybil.Sybil([PythonCodeBlockParser(), SkipParser()]).parse(ROOT / name)
+    examples = list(page.examples())
+
+    assert any("assert " in str(example.parsed) for example in examples)
+
+    for example in examples:
+        example.evaluate()
 
 
-@pytest.mark.parametrize("name", sorted(PAGES))
+@pytest.mark.parametrize("name", PAGES)
 def test_links_lead_somewhere(name):
-    links = re.findall(r"\]\((?!https:)([^)#]+)", PAGES[name].read_text())
+    links = re.findall(r"\]\((?!https:)([^)#]+)", PAGES[name])
 
-    assert [link for link in links if not (PAGES[name].parent / link).exists()] == []
+    assert [link for link in links if not ((ROOT / name).parent / link).exists()] == []
+
+
+def test_the_readme_leads_to_every_page_of_the_manual():
+    manual = [name for name in PAGES if name.startswith("docs/")]
+
+    assert [name for name in manual if f"]({name})" not in PAGES["README.md"]] == []
 
 
 def test_every_public_name_is_documented():
-    text = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    text = "".join(text for name, text in PAGES.items() if name.startswith("docs/"))
     names = *ntops_quant.__all__, *dropin.__all__, *nn.__all__
 
     assert [name for name in names if f"`{name}" not in text] == []
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_public_function_documents_each_parameter(name):
+    function = getattr(ntops_quant, name)
+    section = inspect.getdoc(function).partition("\nArgs:\n")[2].partition("\n\n")[0]
+    documented = re.findall(r"^    (\w+): \S", section, re.MULTILINE)
+
+    assert sorted(documented) == sorted(inspect.signature(function).parameters)

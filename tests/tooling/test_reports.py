@@ -1,53 +1,140 @@
-"""The committed pages say what the committed results do."""
+"""The committed pages say what the committed results do, and would follow any others."""
 
 import copy
+import re
+import shutil
+from pathlib import Path
 
 import pytest
 
-from benchmarks import options, report, results
-from benchmarks.engine.models import MODELS
-from benchmarks.report import excerpts, model_tables, tables
+from benchmarks import contest as contest_cases
+from benchmarks import evaluate, options, report, results
+from benchmarks.report import contest, excerpts, labels, model_tables, summaries, tables
+from tests.tooling.test_results import draw
 
-RUNS, ENGINES, PERPLEXITIES = (results.load_all(options.REPORTS, kind) for kind in report.KINDS)
-TASK_REPORTS = [*sorted(options.REPORTS.glob("t?_*.md")), options.REPORTS / "casts.md"]
+STORED = results.load_or_exit(options.REPORTS)
+RELEASED = Path(__file__).with_name("released") / "nvidia-h200.json"
+WRITTEN = [page for page in report.pages() if "<!-- end -->" in page.read_text(encoding="utf-8")]
+CASES = (*evaluate.cases(options.TASKS), *contest_cases.CASES)
+
+
+def row(op, case, us=10, **changes):
+    """A case in which the rival takes 20 us in a graph, and is level in eager mode."""
+    return (
+        results.load(RELEASED)["rows"][0]
+        | {"op": op, "case": case, "us": us, "rivals": {"marlin": 20}, "missing": {}}
+        | {key: {"ours": 30, "marlin": 30} for key in ("eager_us", "error")}
+        | {"spread_us": {"ours": [us, us], "marlin": [20, 20]}}
+        | changes
+    )
+
+
+def run(rows, sweep=(), **changes):
+    fresh = {"method": results.SPACED, "rows": list(rows), "sweep": list(sweep)}
+
+    return results.load(RELEASED) | fresh | changes
 
 
 def test_the_generated_pages_are_current():
-    models = model_tables.document(ENGINES, PERPLEXITIES, report.GENERATED_MODELS)
+    pages = {
+        "results.md": tables.document(STORED[""], report.GENERATED),
+        "contest.md": contest.document(STORED),
+        "models.md": model_tables.document(
+            STORED["engine"], STORED["perplexity"], report.GENERATED_MODELS
+        ),
+    }
 
-    assert (options.REPORTS / "results.md").read_text() == tables.document(RUNS, report.GENERATED)
-    assert (options.REPORTS / "models.md").read_text() == models
-
-
-@pytest.mark.parametrize("page", [options.ROOT / "README.md", *TASK_REPORTS], ids=lambda p: p.name)
-def test_a_written_page_follows_the_results(page):
-    text, slower = page.read_text(), copy.deepcopy(RUNS)
-
-    for row in slower[0]["rows"]:
-        row["us"] *= 1.1
-
-    assert excerpts.refreshed(text, RUNS) == text
-    assert excerpts.refreshed(text, slower) != text
+    assert {name: (options.REPORTS / name).read_text(encoding="utf-8") for name in pages} == pages
 
 
-@pytest.mark.parametrize("page", TASK_REPORTS, ids=lambda page: page.name)
-def test_a_report_has_every_kind_of_table(page):
-    for kind in ("ablations", "calls", "errors", "times", "losses"):
-        assert "| --- |" in page.read_text().split(f"<!-- {kind} ")[1].split("<!-- end")[0]
+@pytest.mark.parametrize("page", WRITTEN, ids=lambda page: page.name)
+def test_a_written_page_is_current(page):
+    assert excerpts.refreshed(page, STORED) == page.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("page", WRITTEN, ids=lambda page: page.name)
+def test_a_full_evaluation_fills_each_table_of_a_page(page):
+    stored = copy.copy(STORED)
+
+    for suite, method in results.METHODS.items():
+        rows = [[], []]
+
+        for case in (case for case in CASES if case.suite == suite):
+            rows[not case.headline].append(row(case.op, case.name, ablations={"less": 1.5}))
+
+        stored[suite] = [run(*rows, method=method)]
+
+    blocks = list(excerpts.BLOCK.finditer(excerpts.refreshed(page, stored)))
+
+    assert blocks and [block[1] for block in blocks if "| --- |" not in block[0]] == []
+
+
+@pytest.mark.parametrize("page", WRITTEN, ids=lambda page: page.name)
+def test_no_figure_is_typed_into_a_page(page):
+    prose = excerpts.BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+    assert re.findall(r"\d\.\d+ ?(?:x\b|times|倍)|\d ?(?:%|µs|us\b)", prose) == []
 
 
 def test_the_index_and_the_reports_leave_nothing_out():
-    index = (options.REPORTS / "README.md").read_text()
-    text = "".join(page.read_text() for page in TASK_REPORTS)
+    index = (options.REPORTS / "README.md").read_text(encoding="utf-8")
+    texts = (page.read_text(encoding="utf-8") for page in WRITTEN if page.parent == options.REPORTS)
+    shown = {op for text in texts for b in excerpts.BLOCK.finditer(text) for op in b[3].split()}
 
     assert [task for task in options.TASKS if f"cases/{task}.py" not in index] == []
-    assert [op for run in RUNS for op in results.operators(run) if f"`{op}`" not in text] == []
+    assert shown == {case.op for case in CASES}
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_the_readme_has_the_engines_range(model):
-    (row,) = (row for run in ENGINES if "H100" in run["gpu"] for row in results.rows_of(run, model))
-    rates = [load["tokens_per_second"] for load in row["workloads"].values()]
-    ratios = [rate["ours"] / rate["stock"] for rate in rates]
+def test_the_summary_names_the_worst_of_all_cases_and_what_is_left_out():
+    op, eager = "fp8_linear", {"ours": 60, "marlin": 30}
+    found = run(
+        [row(op, "1x7168x16384", 5, eager_us=eager), row(op, "16x7168x16384", 20)],
+        [
+            row(op, "4096x32768x512", 25, missing={"deepgemm": "no nvcc"}),
+            row(op, "1x7168x16384, batch-invariant", 50),
+        ],
+        failures=[{"op": op, "case": "7x7x7", "reason": "wrong"}],
+    )
+    notes = summaries.basis(found, [op, "fp8_moe"])
 
-    assert f"{min(ratios):.2f} to {max(ratios):.2f}" in (options.ROOT / "README.md").read_text()
+    assert summaries.overview(found, [op]).endswith(
+        "| **2.00x** (2) | 0.80x Marlin: DeepSeek-V3 kv_b, 4096 tokens | 1 / 3 | 0.50x |"
+    )
+    assert "DeepGEMM is missing from 1 of the cases of `fp8_linear`" in notes
+    assert "Our side failed on 1 of the cases of `fp8_linear`" in notes
+    assert "0.40x Marlin: DeepSeek-V3 o_proj, 1 token, batch-invariant" in notes
+    assert "Not measured: `fp8_moe`" in notes
+
+
+def test_each_case_has_a_label_of_its_own_and_each_product_names_its_model():
+    named = {(c.op, labels.case({"op": c.op, "case": c.name})): c for c in CASES if not c.suite}
+
+    assert len(named) == sum(not case.suite for case in CASES)
+    assert [key for key, case in named.items() if case.flops and key[1][0].isdigit()] == []
+
+
+def test_a_released_file_renders_and_gives_way_to_an_added_run(tmp_path, monkeypatch):
+    folder, page = tmp_path / "reports", tmp_path / "page.md"
+    (folder / "results").mkdir(parents=True)
+    shutil.copy(RELEASED, folder / "results")
+    page.write_text("<!-- overview mla_rope_cache -->\n<!-- end -->")
+    draw(monkeypatch, folder)
+
+    assert "H200 (back-to-back)" in excerpts.refreshed(page, results.load_or_exit(folder))
+
+    for name, case in ("a", "1x128"), ("b", "64x16"):
+        results.save(run([row("mla_rope_cache", case)]), tmp_path / name)
+
+    draw(monkeypatch, folder, "--add", tmp_path / "a", "--add", tmp_path / "b")
+    text = excerpts.refreshed(page, results.load_or_exit(folder))
+
+    assert "**2.00x** (2)" in text and "back-to-back" not in text
+    assert "H200 (back-to-back)" in (folder / "results.md").read_text(encoding="utf-8")
+
+
+def test_adding_a_folder_without_results_changes_nothing(tmp_path, monkeypatch, capsys):
+    with pytest.raises(SystemExit):
+        draw(monkeypatch, tmp_path, "--add", tmp_path / "typo")
+
+    assert "typo/results; got none" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []

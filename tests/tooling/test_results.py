@@ -24,8 +24,8 @@ def without(*path):
     return change
 
 
-def draw(monkeypatch, folder):
-    monkeypatch.setattr(sys, "argv", ["report", str(folder)])
+def draw(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["report", *map(str, arguments)])
     runpy.run_module("benchmarks.report", run_name="__main__")
 
 
