@@ -1,5 +1,7 @@
 import inspect
 import re
+import sys
+import types
 
 import pytest
 
@@ -16,8 +18,8 @@ FUNCTIONS = [n for n in ntops_quant.__all__ if not inspect.isclass(getattr(ntops
 
 
 @pytest.mark.parametrize("name", [name for name, text in PAGES.items() if "```python" in text])
-def test_examples_run(name):
-    """A page's examples share their names, so they are one test. They carry their own assertions."""
+def test_examples_run(name, monkeypatch):
+    """A page's examples share their names, so they are one test. They carry their assertions."""
     sybil = pytest.importorskip("sybil")
     from sybil.parsers.markdown import PythonCodeBlockParser, SkipParser
 
@@ -25,6 +27,8 @@ def test_examples_run(name):
         pytest.importorskip("transformers")
 
     page = sybil.Sybil([PythonCodeBlockParser(), SkipParser()]).parse(ROOT / name)
+    monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
+    page.namespace = vars(module)  # A kernel is named after its module.
     examples = list(page.examples())
 
     assert any("assert " in str(example.parsed) for example in examples)
