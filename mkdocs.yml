@@ -31,6 +31,9 @@ plugins:
             show_root_toc_entry: false
             show_source: false
             separate_signature: true
+            filters: ["!^_", "!^(as_tensors|for_kernel)$"]
+            # tests/tooling/test_docs.py holds the operators' parameters to their signatures.
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             merge_init_into_class: true
 
 nav:
