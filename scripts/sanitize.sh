@@ -14,7 +14,7 @@ declare -A flags=([memcheck]='--padding 16384' [racecheck]='--racecheck-num-work
 sanitized() {
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
     ${flags[$1]:-} --target-processes all --report-api-errors no --show-backtrace no \
-    --kernel-name 'regex=^(mxfp4|fp8_|rms_norm|mla_rope|e5m6|int4|fake_quant|sum_|sort_routes|list_tiles|widen).*' \
+    --kernel-name 'regex=^(mxfp4|fp8_|rms_norm|mla_rope|e5m6|int4|fake_quant|sum_|sort_|list_tiles|widen).*' \
     "${PYTHON:-python3}" "${@:2}"
 }
 

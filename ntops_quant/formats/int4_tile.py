@@ -107,11 +107,9 @@ def _by_row(words: tl.tensor, dtype: tl.constexpr, wanted: tl.constexpr) -> tl.t
     rows: tl.constexpr = values.numel // groups
 
     # After a broadcast in place of these joins, Triton would have each thread load 16 words.
-    if wanted >= 2 * groups:
-        values = tl.join(values, values)
-
-    if wanted >= 4 * groups:
-        values = tl.join(values, values)
+    for doubling in tl.static_range(3):
+        if wanted > groups << doubling:
+            values = tl.join(values, values)
 
     values = tl.reshape(values, (groups, rows // 16, 8, 2, wanted // groups))
 

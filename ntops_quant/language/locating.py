@@ -65,6 +65,14 @@ def locate_route(
 
 
 @triton.jit
+def locate_alone(
+    tile: tl.tensor, chosen: tl.tensor, experts: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The tile has one row, if its `chosen` expert exists."""
+    return chosen.to(tl.int32), tile, ((chosen >= 0) & (chosen < experts)).to(tl.int32)
+
+
+@triton.jit
 def row(place: tl.tensor, first: tl.tensor, count: tl.tensor) -> tl.tensor:
     return tl.where(place < count, first + place, -1)
 

@@ -4,6 +4,7 @@ Only the device knows how many rows each expert has. So the number of tiles is a
 tile has no rows. An expert's last tile holds up to `most` rows and its others `height`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -59,9 +60,9 @@ def span(experts: int, warp_size: int) -> int:
     return max(1 << (experts - 1).bit_length(), warp_size)
 
 
-def by_table(table: Tensor, height: int) -> Segments:
+def by_table(table: Tensor, most: int) -> Segments:
     """Each row of `table`, which has `other=0`, is a tile's expert, first row and row count."""
-    return _runs(table.shape[0], height, lambda tile: [lookup(table, tile, i) for i in range(3)])
+    return _runs(table.shape[0], most, lambda tile: [lookup(table, tile, i) for i in range(3)])
 
 
 def uniform(experts: int, rows: Index, height: int, most: int) -> Segments:
@@ -80,12 +81,7 @@ def by_routes(ids: Tensor, expert_map: Tensor, experts: int, most: int) -> Segme
 
     There are at most `most` rows. They stay in place, so they need no sorting.
     """
-    tokens, top = ids.shape
-
-    def chosen(route: Index) -> Symbol:
-        choice = lookup(ids, route // top, route % top)
-
-        return choice if is_absent(expert_map) else lookup(expert_map, choice)
+    chosen = functools.partial(_chosen, ids, expert_map)
 
     def found(tile: Index) -> list[Symbol]:
         every = Symbol(f"ninetoothed.language.arange(0, {most})")
@@ -97,7 +93,24 @@ def by_routes(ids: Tensor, expert_map: Tensor, experts: int, most: int) -> Segme
 
         return once(call(locating.routed_row, i, chosen(i), expert, count))
 
-    return Segments(tokens * top, most, lambda tile: found(tile)[0], row)
+    return Segments(ids.shape[0] * ids.shape[1], most, lambda tile: found(tile)[0], row)
+
+
+def one_each(ids: Tensor, expert_map: Tensor, experts: int, most: int) -> Segments:
+    """This is `by_routes` with a tile for each route, which suits routes that share no expert."""
+
+    def locate(tile: Index) -> list[Symbol]:
+        return results(
+            call(locating.locate_alone, tile, _chosen(ids, expert_map, tile), experts), 3
+        )
+
+    return _runs(ids.shape[0] * ids.shape[1], most, locate)
+
+
+def _chosen(ids: Tensor, expert_map: Tensor, route: Index) -> Symbol:
+    choice = lookup(ids, route // ids.shape[1], route % ids.shape[1])
+
+    return choice if is_absent(expert_map) else lookup(expert_map, choice)
 
 
 def _runs(tiles: Index, most: int, locate: Callable[[Index], Sequence[Symbol]]) -> Segments:

@@ -9,7 +9,6 @@ from ntops_quant import runtime, tuning
 from ntops_quant.formats import fp8
 from ntops_quant.kernels.device.activation import gated
 from ntops_quant.kernels.gemm import block_scaled_experts
-from ntops_quant.kernels.moe import list_tiles
 from ntops_quant.torch import routing
 from ntops_quant.torch.fp8_launch import Operand, bound, for_dot, step_of
 from ntops_quant.torch.fp8_quant import cast_groups
@@ -21,19 +20,20 @@ class _Launcher:
 
     def __init__(self, count: int, ends: torch.Tensor | None, routes: Routes | None) -> None:
         self._count, self._ends, self._routes = count, ends, routes
+        self._alone = routes is not None and ends is None and len(routes.ids) == 1
         self._tables: dict[int, torch.Tensor] = {}
 
     def tiles(self, a: Operand, b: Operand, role: str) -> tuning.Fp8Tiles:
         (experts, n, k), target = b.values.shape, runtime.target_of(b.values.device)
-        step = step_of(k, a.block[1], b.block[1])
         fits = a.scale is not None and all(runtime.fits_descriptor(x.values) for x in (a, b))
-        tma = (
-            target.tma and step == 128 and fits and b.block[0] % 128 == 0 and self._ends is not None
-        )
+        fits &= step_of(k, a.block[1], b.block[1]) == 128 and b.block[0] % 128 == 0
+        searches = self._ends is None and not self._alone
         rows = self._routes.share(experts) if self._routes else self._count
-        tiles = tuning.fp8_experts(rows, experts, n, k, role, tma, target)
+        tiles = tuning.fp8_experts(
+            rows, experts, n, k, role, target.tma and fits and not searches, target
+        )
 
-        return tiles._replace(block_m=tuning.FEW_ROUTES) if self._ends is None else tiles
+        return tiles._replace(block_m=tuning.FEW_ROUTES) if searches else tiles
 
     def launch(
         self,
@@ -49,7 +49,7 @@ class _Launcher:
             runtime.target_of(a.values.device),
         )
         by_ids = routes if self._ends is None else None
-        table = self._table(tiles.block_m, target) if tiles.groups else None
+        table = self._table(tiles)
         left, left_decoder = for_dot(a.values, False, target)
 
         for name, operand in weights.items():
@@ -68,6 +68,7 @@ class _Launcher:
             step=step_of(b.values.shape[2], a.block[1], b.block[1]),
             top=routes.ids.shape[1] if routes else 1,
             map_size=by_ids.map_size if by_ids else 0,
+            alone=self._alone,
             warp_size=target.warp_size,
             **settings,
         )(
@@ -81,19 +82,12 @@ class _Launcher:
             **arguments,
         )
 
-    def _table(self, height: int, target: runtime.Target) -> torch.Tensor:
-        assert self._ends is not None
+    def _table(self, tiles: tuning.Fp8Tiles) -> torch.Tensor | None:
+        if self._ends is not None and tiles.listed and tiles.block_m not in self._tables:
+            height = tiles.block_m
+            self._tables[height] = routing.table(self._ends, self._count, height, height)
 
-        if height not in self._tables:
-            busy = min(self._count, len(self._ends))
-            shape = busy + (self._count - busy) // height, 4
-            self._tables[height] = runtime.empty(self._ends, shape, torch.int32)
-            sizes = {"experts": len(self._ends), "height": height, "warp_size": target.warp_size}
-            runtime.kernel(list_tiles.premake, target, warps=1, leads=True, **sizes)(
-                table=self._tables[height], ends=self._ends, rows=self._count
-            )
-
-        return self._tables[height]
+        return self._tables.get(tiles.block_m)
 
 
 def grouped(
@@ -139,7 +133,7 @@ def layer(
 
     # A tile as wide as a group casts its results. Narrower ones leave that to the second GEMM.
     if fused := tiles.block_n == group:
-        inside = _empty_operand(x, count, inner, group)
+        inside = _empty_operand(x, count, inner, group, by_column=True)
         dtype = getattr(tl, str(x.dtype).removeprefix("torch."))
         casts = bound(fp8.cast_rows, dtype=dtype, pow2=pow2, native=native), None
     else:
@@ -169,7 +163,14 @@ def layer(
     routing.add_up(y, results, routes, experts)
 
 
-def _empty_operand(like: torch.Tensor, rows: int, k: int, group: int) -> Operand:
-    scale = runtime.empty(like, (rows, -(-k // group)), torch.float32)
+def _empty_operand(
+    like: torch.Tensor, rows: int, k: int, group: int, by_column: bool = False
+) -> Operand:
+    """The scales of rows that are read in their order load fastest `by_column`."""
+    groups = -(-k // group)
+    scale = runtime.empty(
+        like, (groups, rows + -rows % 16) if by_column else (rows, groups), torch.float32
+    )
+    codes = runtime.empty(like, (rows, k), torch.float8_e4m3fn)
 
-    return Operand(runtime.empty(like, (rows, k), torch.float8_e4m3fn), scale, (1, group))
+    return Operand(codes, scale.T[:rows] if by_column else scale, (1, group))

@@ -152,7 +152,7 @@ def pack_int4_weight(
 
     Call it once, at load time. The result holds no view of its arguments. Each tensor may have any
     strides, and all may have a first axis of experts. The scales' shape gives the size of a group,
-    which is 32, 64, a multiple of 128, or the whole row. GPTQ's `g_idx` is not read: with
+    which is 32, 64, 128, 256, or the whole row. GPTQ's `g_idx` is not read: with
     act-order, first sort the columns by it, in the weights and in each input.
 
     Args:
@@ -256,8 +256,8 @@ def _checked(
     groups = scales.shape[-2:][::order][1]
     size = k // groups if groups and not k % groups else 1
 
-    if k % 2 or not (size in (32, 64, k) or size % 128 == 0):
-        expected = f"cut an even K into groups of 32, 64, a multiple of 128, or the whole row{why}"
+    if k % 2 or size not in (32, 64, 128, 256, k):
+        expected = f"cut an even K into groups of 32, 64, 128, 256, or the whole row{why}"
         checks.fail("scales", expected, f"{groups} groups for K = {k}")
 
     if zeros is not None:

@@ -134,6 +134,15 @@ def _launch(
     target = runtime.target_of(x.device)
     form, tensors = weight.for_kernel(x, target)
     locating = "uniform" if x.ndim == 3 else "ids" if ends is None else "ends"
+    table = None
+
+    if ends is not None and tiles.listed:
+        locating, table, ends = (
+            "table",
+            routing.table(ends, len(y), tiles.height, tiles.heights[0]),
+            None,
+        )
+
     parts = 2 if activation and activation.name != "swigluoai" else 1
     top, order = (routes.ids.shape[1], routes.order) if routes else (1, None)
     by_ids = routes if locating == "ids" else None
@@ -162,6 +171,7 @@ def _launch(
         },
         route_weights=routes.weights if routes and not activation else None,
         ends=ends,
+        table=table,
         ids=by_ids and by_ids.ids,
         expert_map=by_ids and by_ids.expert_map,
         x_rows=order if activation else None,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ntops_quant import runtime, tuning
-from ntops_quant.kernels.moe import sort_routes, sum_routes
+from ntops_quant.kernels.moe import list_tiles, sort_chunks, sort_routes, sum_routes
 from ntops_quant.torch import checks
 
 ACTIVATIONS = ("silu", "clamped_silu", "situ")
@@ -108,12 +108,34 @@ def route(
 
     ends, order = (runtime.empty(topk_ids, (size,), torch.int32) for size in (experts, count))
     sizes = {"experts": experts, "top": top, "map_size": routes.map_size}
-    tiles = tuning.sort_routes(count, experts, target)
-    runtime.kernel(sort_routes.premake, target, **sizes, **tiles._asdict())(
-        ends=ends, ids=routes.ids, expert_map=expert_map, order=order
-    )
+    given = {"ids": routes.ids, "expert_map": expert_map}
+
+    if count <= tuning.ONE_PASS_ROUTES:
+        tiles = tuning.sort_routes(count, experts, target)._asdict()
+        runtime.kernel(sort_routes.premake, target, **sizes, **tiles)(
+            ends=ends, order=order, **given
+        )
+    else:
+        counts = runtime.empty(ends, (experts, -(-count // tuning.SORT_CHUNK)))
+        settings = {**sizes, "chunk": tuning.SORT_CHUNK, "warps": 4, "leads": True}
+        phase = functools.partial(runtime.kernel, sort_chunks.premake, target, **settings)
+        phase(phase="count")(counts=counts, **given)
+        phase(phase="scan")(counts=counts, ends=ends)
+        phase(phase="place", leads=False)(counts=counts, ends=ends, order=order, **given)
 
     return routes._replace(ends=ends, order=order)
+
+
+def table(ends: torch.Tensor, rows: int, height: int, most: int) -> torch.Tensor:
+    """List the tiles of sorted `rows` for `segments.by_table`."""
+    busy, target = min(rows, len(ends)), runtime.target_of(ends.device)
+    tiles = runtime.empty(ends, (busy + (rows - busy) // height, 4), torch.int32)
+    sizes = {"experts": len(ends), "height": height, "most": most, "warp_size": target.warp_size}
+    runtime.kernel(list_tiles.premake, target, warps=1, leads=True, **sizes)(
+        table=tiles, ends=ends, rows=rows
+    )
+
+    return tiles
 
 
 def add_up(y: torch.Tensor, results: torch.Tensor, routes: Routes, experts: int) -> None:

@@ -11,11 +11,21 @@ from ntops_quant.tuning.block_scaled_experts import fp8_experts
 from ntops_quant.tuning.casts import CastTiles, block_cast, cast
 from ntops_quant.tuning.norm import NormTiles, rms_norm_gated
 from ntops_quant.tuning.rope import RopeTiles, mla_rope_cache
-from ntops_quant.tuning.routes import FEW_ROUTES, SortTiles, SumTiles, sort_routes, sum_routes
+from ntops_quant.tuning.routes import (
+    FEW_ROUTES,
+    ONE_PASS_ROUTES,
+    SORT_CHUNK,
+    SortTiles,
+    SumTiles,
+    sort_routes,
+    sum_routes,
+)
 from ntops_quant.tuning.weight_only import PackedTiles, mxfp4_grouped_gemm, packed_linear
 
 __all__ = [
     "FEW_ROUTES",
+    "ONE_PASS_ROUTES",
+    "SORT_CHUNK",
     "SPLIT_SUM",
     "WIDEN",
     "CastTiles",

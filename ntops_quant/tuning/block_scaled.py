@@ -33,10 +33,12 @@ class Fp8Tiles(NamedTuple):
     band: int = 8
     swap: bool = False
     widened: bool = False  # Whether the operands become fp16 before the GEMM, and not in it.
+    resident: int = 1  # The Hopper back end's programs on an SM.
+    listed: bool = False  # Whether the tiles of experts' rows are listed before the GEMM.
 
     def settings(self) -> dict[str, Any]:
         """Return what `runtime.kernel` takes for the pair and for the back ends."""
-        pipeline = Pipeline(self.groups, self.steps, self.stages, self.band)
+        pipeline = Pipeline(self.groups, self.steps, self.stages, self.band, self.resident)
 
         return {
             "block_m": self.block_m,

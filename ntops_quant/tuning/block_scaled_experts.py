@@ -1,5 +1,7 @@
 """Tiles of the block-scaled FP8 GEMM by expert."""
 
+import math
+
 from ntops_quant.runtime import Target
 from ntops_quant.tuning.block_scaled import Fp8Tiles, pipeline_tiles
 from ntops_quant.tuning.sizes import cdiv
@@ -12,16 +14,31 @@ def fp8_experts(
 
     For the `role` "gate_up", a tile has `block_n` of the gate rows and as many of the up rows.
     """
-    per_expert = rows / experts
-    height = 16 if per_expert <= 10 else 32 if per_expert <= 22 else 64
+    per_expert, steps = rows / experts, cdiv(k, 128)
+    wide = min(rows, experts) * cdiv(n, 128)  # The tiles, if each busy expert has one row of them.
 
-    if tma and per_expert > 22:
-        return pipeline_tiles(
-            64 if per_expert <= 48 else 128,
-            128,
-            1,
-            1 if role == "gate_up" else cdiv(k, 128),
-            band=1,
-        )
+    if tma and role == "gate_up" and wide < target.processors // 2:
+        width = 32 if 4 * wide <= target.processors else 64
 
-    return Fp8Tiles(height, 64, 1, 4 if target.fp8_dot else 1, band=1, swap=True)
+        return pipeline_tiles(64, width, 1, math.gcd(steps, 2), band=1)._replace(listed=True)
+
+    if tma and (per_expert > 22 or role == "gate_up"):
+        height = 64 if per_expert <= 48 else 128
+        tiles = pipeline_tiles(height, 128, 1, 1 if role == "gate_up" else steps, band=1)
+
+        return tiles._replace(listed=True)
+
+    height = 16 if per_expert <= 12 else 32 if per_expert <= 22 else 64
+
+    if not target.fp8_dot:
+        return Fp8Tiles(height, 64, 1, 1, band=1, swap=True)
+
+    if role == "gate_up" and wide < target.processors:
+        return Fp8Tiles(height, 64, 1, 8, band=1, swap=True)
+
+    if role == "plain" and height < 64:
+        return Fp8Tiles(height, 64, 1, 4, band=1, swap=True)
+
+    listed = role == "down" and experts > 64 and rows > 64
+
+    return Fp8Tiles(height, 128, 1, 3, band=1, swap=height < 64, listed=listed)

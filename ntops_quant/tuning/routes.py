@@ -8,6 +8,9 @@ from ntops_quant.tuning.sizes import cdiv, ceil_pow2
 # Up to here, one tile spans all of an expert layer's routes, which then need no sorting.
 FEW_ROUTES = 16
 
+# Up to here, each program of the sort reads all the routes. Beyond, it takes a chunk of them.
+ONE_PASS_ROUTES, SORT_CHUNK = 4096, 128
+
 
 class SortTiles(NamedTuple):
     group: int

@@ -1,10 +1,13 @@
 """Tiles of the GEMMs that decode 4-bit weights."""
 
+import itertools
 from typing import Any, NamedTuple
 
 from ntops_quant.runtime import Loop, Target
 from ntops_quant.tuning import stored
-from ntops_quant.tuning.sizes import cdiv, even_splits
+from ntops_quant.tuning.sizes import cdiv, ceil_pow2, even_splits
+
+_WIDE: dict[str, Any] = {"block_n": 256, "block_k": 64}
 
 
 class PackedTiles(NamedTuple):
@@ -17,10 +20,18 @@ class PackedTiles(NamedTuple):
     splits: int = 1
     ahead: bool = False
     band: int = 1
+    listed: bool = False  # Whether the tiles of the experts' rows are listed before the GEMM.
+    even: bool = False  # Whether every tile has the greatest height.
+
+    @property
+    def height(self) -> int:
+        """That of an expert's tiles before its last."""
+        return self.heights[0] if self.even else 1 << self.heights[0].bit_length() - 1
 
     def settings(self) -> dict[str, Any]:
         """Return what `runtime.kernel` takes for the pair and for the back end."""
-        settings = self._asdict()
+        settings = self._asdict() | {"height": self.height}
+        del settings["listed"], settings["even"]
 
         # The weights are the tensor core's left operand, so that they stay in registers.
         schedule = Loop(swap=True, **{name: settings.pop(name) for name in Loop._fields[1:]})
@@ -44,6 +55,22 @@ def mxfp4_grouped_gemm(
         tuned = stored.winner(PackedTiles, target, rows, experts, n, k)
 
         return tuned or _portable(per_expert, target)
+
+    tiles = _by_rows(rows, per_expert, n, k, role, target)
+
+    # With a short K, a program's start counts. Wide tiles start fewer, and a list finds them sooner.
+    if k <= 1024 and rows > 64:
+        return tiles._replace(listed=experts > 64, **(_WIDE if per_expert <= 6 else {}))
+
+    return tiles
+
+
+def _by_rows(
+    rows: int, per_expert: float, n: int, k: int, role: str, target: Target
+) -> PackedTiles:
+    # With fewer programs than SMs, each step's latency counts.
+    if rows <= 16 and rows * cdiv(n, 64) < target.processors and k >= 4096:
+        return PackedTiles((16,), 64, 256, warps=4, stages=5, overlap=False)
 
     if per_expert <= 6:
         # The sum of the routes also adds up splits, which keep every SM loading for few routes.
@@ -70,18 +97,36 @@ def mxfp4_grouped_gemm(
 
 
 def packed_linear(m: int, n: int, k: int, invariant: bool, target: Target) -> PackedTiles:
-    """A dense GEMM has few tiles, so K is split until they fill the GPU."""
+    """Take the height, and the splits of K, for which the busiest SM ends first."""
     if not target.fp8_dot:
         tiles = _portable(m, target)
-    elif m <= 32:
-        tiles = PackedTiles((16 if m <= 16 else 32,), 64, 128, warps=4, stages=4, overlap=False)
-    else:
-        tiles = PackedTiles((64,) if m <= 64 else (128, 64), 128, 64, warps=4, stages=4, band=8)
+        wanted = 4 * target.processors // (cdiv(m, tiles.height) * cdiv(n, tiles.block_n))
 
-    programs = cdiv(m, tiles.heights[0]) * cdiv(n, tiles.block_n)
-    wanted = 1 if invariant else (4 if m <= 32 else 2) * target.processors // programs
+        return tiles._replace(splits=1 if invariant else even_splits(wanted, cdiv(k, 64)))
 
-    return tiles._replace(splits=even_splits(wanted, cdiv(k, tiles.block_k)))
+    if m <= 32:
+        wanted = ceil_pow2(cdiv(3 * target.processors, 2 * cdiv(n, 128)) + 1)
+        splits = 1 if invariant else even_splits(wanted, cdiv(k, 128))
+
+        return PackedTiles((16 if m <= 16 else 32,), 128, 128, 4, 4, overlap=False, splits=splits)
+
+    rows, steps = m + -m % 32, cdiv(k, 64)
+
+    def microseconds(choice: tuple[int, int]) -> float:
+        height, splits = choice
+        waves = cdiv(cdiv(rows, height) * cdiv(n, 128) * splits, target.processors)
+        summing = (splits > 1) * (1.5 + splits * rows * n / 4e5)
+
+        return waves * cdiv(steps, splits) * (0.1 + 0.0024 * height) + summing
+
+    options = (1,) if invariant else {even_splits(wanted, steps) for wanted in (1, 2, 4, 8)}
+    height, splits = min(
+        itertools.product((64, 96, 128, 192, 256), sorted(options)), key=microseconds
+    )
+
+    return PackedTiles(
+        (height,), 128, 64, 4 if height <= 128 else 8, 4, splits=splits, band=8, even=True
+    )
 
 
 def _portable(per_expert: float, target: Target) -> PackedTiles:

@@ -23,7 +23,7 @@ from tests.support import (
 )
 
 # Routes that the GEMMs find by themselves, sorted ones, and enough for the cast in the first GEMM.
-EVERY_ROUTING = pytest.mark.parametrize("tokens", [3, 11, 70])
+EVERY_ROUTING = pytest.mark.parametrize("tokens", [1, 3, 11, 70])
 
 
 def ints(values, dtype=torch.int32):
@@ -165,13 +165,19 @@ def test_a_route_without_an_expert_adds_nothing(repeats, expert_map):
 @EVERY_ROUTING
 def test_nan_stays_with_its_token_and_its_expert(tokens):
     arguments = layer(tokens, hidden=128, topk_ids=ints([[0, 2]] * tokens))
-    arguments["x"][1, 5] = arguments["gate_up_scale"][1] = arguments["down_scale"][1] = math.nan
+    arguments["x"][-1, 5] = arguments["gate_up_scale"][1] = arguments["down_scale"][1] = math.nan
 
-    assert check_layer(arguments).isnan().all(1).tolist() == [i == 1 for i in range(tokens)]
+    assert check_layer(arguments).isnan().all(1).tolist() == [False] * (tokens - 1) + [True]
+
+
+def test_one_token_with_routes_that_repeat_or_have_no_expert():
+    ids, weights = ints([[2, 2, -1, 3, 2**32 + 1]], torch.int64), scales(1, 5)
+
+    check_layer(layer(1, topk_ids=ids, topk_weights=weights))
 
 
 def test_512_experts():
-    arguments = layer(6, 512, 32, 32, top=3, block=(32, 32))
+    arguments = layer(22, 512, 32, 32, top=3, block=(32, 32))
     arguments["topk_ids"][0, 0] = 511
 
     check_layer(arguments)

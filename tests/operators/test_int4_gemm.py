@@ -116,7 +116,7 @@ def test_every_code_with_every_zero_point(dtype, scales):
 
 @pytest.mark.usefixtures("both_paths")
 @pytest.mark.parametrize(
-    ("m", "k", "group"), [(1, 384, 128), (20, 192, 64), (70, 96, 32), (140, 72, 72), (3, 768, 384)]
+    ("m", "k", "group"), [(1, 384, 128), (20, 192, 64), (70, 96, 32), (140, 72, 72), (3, 768, 256)]
 )
 @pytest.mark.parametrize("zeros", [False, True])
 def test_linear(m, k, group, zeros):
@@ -247,3 +247,7 @@ def test_bad_calls():
     ]:
         with refused(message):
             call()
+
+
+def test_many_experts_with_a_short_k_have_their_tiles_listed():
+    check_layer(33, 80, 32, 32, 2)

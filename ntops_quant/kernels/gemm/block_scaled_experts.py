@@ -30,7 +30,7 @@ from ntops_quant.language.functions import DeviceFunction
 class _Tiling:
     """Each method gives a tensor one tile, or one run of steps, for each program."""
 
-    def __init__(self, y, ends, table, ids, expert_map, *, experts, blocks, tile, warp_size):
+    def __init__(self, y, ends, table, ids, expert_map, *, experts, blocks, tile, alone, warp_size):
         self._blocks, (self._height, self._width, self._step) = blocks, tile
         self._across = -(-y.shape[1] // self._width)
 
@@ -39,7 +39,8 @@ class _Tiling:
         elif not is_absent(ends):
             self._runs = segments.by_ends(ends, y.shape[0], self._height, self._height, warp_size)
         else:
-            self._runs = segments.by_routes(ids, expert_map, experts, self._height)
+            find = segments.one_each if alone else segments.by_routes
+            self._runs = find(ids, expert_map, experts, self._height)
 
     def rows(self, tensor, width):
         return self._spread(self._runs.rows(tensor).tile((1, self._height, width)), 1)
@@ -127,12 +128,14 @@ def premake(
     cast: DeviceFunction | None,
     top: int,
     map_size: int,
+    alone: bool,
     block_m: int,
     block_n: int,
     step: int,
     warp_size: int,
 ) -> Pair:
-    """The weights are `[E, N, K]`. One of `table`, `ends` and `ids` says whose each row is.
+    """The weights are `[E, N, K]`. One of `table`, `ends` and `ids` says whose each row is; by
+    `ids`, each route may have a tile `alone`.
 
     With `activate`, each row of `a` stands for `top` rows, and `cast` is for the results: a tile's
     row is one group. Without, `cast` and `decoders` are as in `block_scaled.premake`.
@@ -158,7 +161,7 @@ def premake(
         optional(Tensor(shape=(map_size,), other=-1, name="expert_map")),
     )
     options: dict[str, Any] = {"experts": experts, "blocks": blocks, "warp_size": warp_size}
-    options["tile"] = block_m, block_n, step
+    options |= {"tile": (block_m, block_n, step), "alone": alone}
 
     if activate is None:
         b, scale_b = weights("b")

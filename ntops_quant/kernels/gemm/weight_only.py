@@ -24,15 +24,17 @@ from ntops_quant.language.functions import DeviceFunction
 
 
 def arrangement(
-    y, x, codes, scales, zeros, tops, bias, route_weights, ends, ids, expert_map, x_rows, y_rows,
-    *rest, locating, repeat, most, block_n, block_k, steps, group, warp_size,
+    y, x, codes, scales, zeros, tops, bias, route_weights, ends, table, ids, expert_map, x_rows, y_rows,
+    *rest, locating, repeat, height, most, block_n, block_k, steps, group, warp_size,
 ):  # fmt: skip
     (experts, parts, n), splits = tops.shape, y.shape[-2]
-    height, across = 1 << most.bit_length() - 1, -(-parts * n // block_n)
+    across = -(-parts * n // block_n)
 
     if locating == "uniform":
         runs = segments.uniform(experts, y.shape[1], height, most)
         x, y = x.flatten(end_dim=2), y.flatten(end_dim=2)
+    elif locating == "table":
+        runs = segments.by_table(table, most)
     elif locating == "ends":
         runs = segments.by_ends(ends, y.shape[0], height, most, warp_size)
     else:
@@ -122,6 +124,7 @@ def premake(
     top: int,
     repeat: int,
     map_size: int,
+    height: int,
     most: int,
     block_n: int,
     block_k: int,
@@ -132,6 +135,7 @@ def premake(
 
     - "uniform": both have a first axis more, for the expert.
     - "ends": the rows are sorted by expert. `x_rows` and `y_rows`, if given, say where each lies.
+    - "table": likewise, and the tiles are listed.
     - "ids": each row is a route, and one tile of `most` rows spans them all.
 
     Each row of `x` stands for `repeat` rows. `activate` joins pairs of outputs, which lie side by
@@ -155,6 +159,7 @@ def premake(
         optional(Tensor(shape=(experts, parts, n // parts), other=0, name="bias")),
         optional(Tensor(shape=(None, top), name="route_weights")),
         optional(Tensor(shape=(experts,), other=0, name="ends")),
+        optional(Tensor(shape=(None, 4), other=0, name="table")),
         optional(Tensor(shape=(None, top), other=-1, name="ids")),
         optional(Tensor(shape=(map_size,), other=-1, name="expert_map")),
         *(optional(Tensor(1, other=-1, name=name)) for name in ("x_rows", "y_rows")),
@@ -164,6 +169,11 @@ def premake(
         ),
     )
     tiles = {"most": most, "block_n": block_n, "block_k": block_k, "warp_size": warp_size}
-    tiles |= {"repeat": repeat, "group": weights.group, "steps": -(-k // (block_k * splits))}
+    tiles |= {
+        "height": height,
+        "repeat": repeat,
+        "group": weights.group,
+        "steps": -(-k // (block_k * splits)),
+    }
 
     return functools.partial(arrangement, locating=locating, **tiles), application, tensors

@@ -20,3 +20,4 @@ class Pipeline(NamedTuple):
     steps: int  # The loop's steps in one stage.
     stages: int
     band: int
+    resident: int = 1  # Two programs of one warpgroup fit an SM, and hide each other's epilogues.

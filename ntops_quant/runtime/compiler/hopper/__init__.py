@@ -76,7 +76,7 @@ class Kernel:
         function, parameters = self._built[variant]
 
         # Programs with equal shares end together. A last few alone could not keep the memory busy.
-        waves = -(-count // self._target.processors)
+        waves = -(-count // (self._target.processors * self._schedule.resident))
 
         return Launch(
             function,
@@ -121,7 +121,7 @@ class Kernel:
         each = schedule.groups * ROWS * output.itemsize
         least = width // 2 if "output" in by_tma else min(width, 64) * (output.itemsize < 4)
         stage = schedule.steps * ((height + width * len(rights)) * 128 + height * 4 * len(columns))
-        room = self._target.shared_bytes - _SPARE_BYTES
+        room = self._target.shared_bytes // schedule.resident - _SPARE_BYTES
         schedule = schedule._replace(stages=min(schedule.stages, (room - least * each) // stage))
         stored = width if least and width * each <= room - schedule.stages * stage else least
 

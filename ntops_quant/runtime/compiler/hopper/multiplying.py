@@ -5,6 +5,7 @@ It keeps one or two totals of 64 rows: for two parts of a tile's rows, or for tw
 
 import ast
 
+from ntops_quant.language.indices import ONCE
 from ntops_quant.runtime.compiler import product_loop
 from ntops_quant.runtime.compiler.front import parse
 from ntops_quant.runtime.compiler.hopper.form import ROWS, Form
@@ -22,14 +23,18 @@ class Multiplying(Writer):
         self._group, self._tiles = group, self._lowering("nq_mma")
         self._parts = [Part((group * count + i) * ROWS, ROWS) for i in range(count)]
         self._sums = [(part, j) for part in self._parts for j in range(len(self._loop.terms))]
+        self._at_once = len(self._sums) * self._loop.width * self._steps <= 256 and (
+            len(self._sums) == 1 or self._loop.width < 128
+        )
+        self._early: dict[str, None] = {}  # The epilogue's loads that run before the loop.
         self._ahead: dict[tuple[str, int], str] = {}  # The loads that run a turn before their use.
 
     def lines(self) -> list[str]:
         turn, width = self._turn(), self._loop.width
         body = [f"nq_total{i} = nq_zero" for i in range(len(self._sums))] + ["nq_product = nq_zero"]
         body += (f"{name}_next = {self._at(*load, '0')}" for load, name in self._ahead.items())
-        body += self._each_turn(turn)
-        body += (line for part in self._parts for line in self._epilogue(part))
+        epilogue = [line for part in self._parts for line in self._epilogue(part)]
+        body += [*(f"_ = {load}" for load in self._early), *self._each_turn(turn), *epilogue]
         body = self._if_filled(self._parts[0].first, body)
 
         # A warpgroup without rows only hands the stages back.
@@ -48,7 +53,6 @@ class Multiplying(Writer):
         ]
 
     def _turn(self) -> list[str]:
-        single = len(self._sums) == 1
         products = [
             self._product(step, i) for step in range(self._steps) for i in range(len(self._sums))
         ]
@@ -59,13 +63,15 @@ class Multiplying(Writer):
         )
         lines += [_WAIT]
 
-        # With one total, all of a stage's products are in flight at once. Two take turns.
-        lines += (line for start, _, _ in products for line in start * single)
+        # A stage's products are all in flight at once if they fit the registers, or else in turn.
+        lines += (line for start, _, _ in products for line in start * self._at_once)
 
         for i, (start, product, addition) in enumerate(products):
             later = len(products) - 1 - i
-            lines += start * (not single)
-            lines += [f"{product} = hopper.warpgroup_mma_wait({later * single}, [nq_running{i}])"]
+            lines += start * (not self._at_once)
+            lines += [
+                f"{product} = hopper.warpgroup_mma_wait({later * self._at_once}, [nq_running{i}])"
+            ]
             lines += [_RELEASE] * (not later)
             lines += [addition]
 
@@ -73,7 +79,7 @@ class Multiplying(Writer):
 
     def _product(self, step: int, nth: int) -> tuple[list[str], str, str]:
         """Return the lines that start a product, its name once it is done, and its addition."""
-        (part, term), single = self._sums[nth], len(self._sums) == 1
+        part, term = self._sums[nth]
         number, total = step * len(self._sums) + nth, f"nq_total{nth}"
         slot, lines = self._slot(step, self._loop.height // ROWS, part.first // ROWS), []
 
@@ -91,8 +97,8 @@ class Multiplying(Writer):
                 where, self._ahead.setdefault((self._tiles.load(where), step), name)
             )
 
-        product = f"nq_product{number}" if single else "nq_product"
-        start = "nq_zero, use_acc=False" if single else f"{product}, use_acc=nq_never"
+        product = f"nq_product{number}" if self._at_once else "nq_product"
+        start = "nq_zero, use_acc=False" if self._at_once else f"{product}, use_acc=nq_never"
         factor = self._loop.terms[term].factor or ast.Constant(1.0)
         scale = self._at(self._tiles.lower(factor, part, read), step)
         lines.append(
@@ -108,12 +114,21 @@ class Multiplying(Writer):
         terms = enumerate(self._loop.terms)
         lines = [f"{term.total} = nq_total{self._sums.index((part, j))}" for j, term in terms]
 
+        # A column takes few registers, and its load may wait for others, as that of gathered rows.
+        def read(where: Place) -> str:
+            if where.shape[1] > 1:
+                return self._tiles.read(where)
+
+            self._early[loaded := f"{ONCE}({self._tiles.load(where)})"] = None
+
+            return self._tiles.widened(where, loaded)
+
         for statement in self._loop.epilogue:
             if not (name := product_loop.stored(statement, program)):
-                lines += [self._tiles.lower(statement, part)]
+                lines += [self._tiles.lower(statement, part, read)]
                 continue
 
-            value = self._tiles.lower(statement.value, part)  # type: ignore[attr-defined]
+            value = self._tiles.lower(statement.value, part, read)  # type: ignore[attr-defined]
 
             if name != next(iter(program.tensors)):
                 address = self._tiles.address(place(program, self._loop, parse(name)), part)

@@ -29,9 +29,10 @@ _PARAMETER = r"ninetoothed_\w+_(pointer|size_\d+|stride_\d+)|nq_tiles|nq_\w+_sou
 
 def registers(variant: Variant) -> tuple[int, int, int]:
     """Return the registers of an average thread, of one that multiplies, and of one that loads."""
+    one = (160, 240, 80) if variant.schedule.resident == 1 else (128, 216, 40)
     two = (168, 224, 56) if variant.copied else (168, 232, 40)
 
-    return {1: (160, 240, 80), 2: two, 3: (128, 160, 32)}[variant.schedule.groups]
+    return {1: one, 2: two, 3: (128, 160, 32)}[variant.schedule.groups]
 
 
 def write(form: Form, variant: Variant, tag: str, leads: bool) -> tuple[str, list[str]]:
@@ -74,7 +75,7 @@ def write(form: Form, variant: Variant, tag: str, leads: bool) -> tuple[str, lis
 
 def _setup(form: Form, variant: Variant) -> list[str]:
     """Allocate shared memory. The copies see it as a `ring`, and the warpgroups as `parts`."""
-    groups, steps, stages, _ = variant.schedule
+    groups, steps, stages, _, _ = variant.schedule
     slots, height = stages * steps, form.loop.height
     parts = slots * height // ROWS
 

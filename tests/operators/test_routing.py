@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+from ntops_quant import tuning
+from ntops_quant.torch import routing
+from tests.support import DEVICE
+
+
+@pytest.mark.parametrize("tokens", [9, 300, tuning.ONE_PASS_ROUTES // 3 + 1])
+@pytest.mark.parametrize("mapped", [False, True])
+def test_the_sort_is_stable_and_leaves_out_routes_without_an_expert(tokens, mapped):
+    check(tokens, 5, mapped)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [300, 1300, 30_000])
+@pytest.mark.parametrize("experts", [1, 100, 512])
+def test_many_routes_and_experts(tokens, experts):
+    check(tokens, experts, tokens == 30_000)
+
+
+def check(tokens, experts, mapped):
+    ids = torch.randint(-1, experts + 1, (tokens, 3), device=DEVICE)
+    ids[0, 0], ids[-1, -1] = 2**32, -(2**32)
+    expert_map = torch.randperm(experts, device=DEVICE) - 1 if mapped else None
+    routes = routing.route(ids, ids.float(), expert_map, experts)
+
+    known = (ids >= 0) & (ids < experts)
+    chosen = torch.where(known, expert_map[ids * known] if mapped else ids, -1).flatten()
+    order = chosen.argsort(stable=True)[int((chosen < 0).sum()) :]
+
+    assert torch.equal(routes.ends.long(), chosen[order].bincount(minlength=experts).cumsum(0))
+    assert torch.equal(routes.order[: len(order)].long(), order)
