@@ -163,6 +163,11 @@ def models(results: Results) -> list[Row]:
     return sorted(results["rows"], key=lambda row: row["op"].lower())
 
 
+def timed_models(results: Results) -> list[Row]:
+    """The others are run for their log-probabilities alone."""
+    return [row for row in models(results) if row["workloads"]]
+
+
 def rows_of(results: Results, op: str, section: str = "rows") -> list[Row]:
     return [row for row in results[section] if row["op"] == op]
 

@@ -44,7 +44,7 @@ def write_folder(folder: Path) -> None:
         (folder / "models.md").write_text(text, encoding="utf-8")
 
     for run in engines:
-        if run["rows"]:
+        if results.timed_models(run):
             plots.draw_engine(run, folder / "figures")
 
     if published:

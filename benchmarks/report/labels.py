@@ -63,6 +63,20 @@ def model(op: str, shape: str) -> str:
     return name + " down" * (op == "mxfp4_grouped_gemm" and shape == "128x2880x2880")
 
 
+def layers(row: Row) -> str:
+    """Say how many layers one of `benchmarks.engine`'s models has, and of which kind."""
+    shared = say("FP8 MoE, sharing expert weights", "FP8 MoE，各层共用专家权重")
+    rank = say("TP8, no all-reduce", "TP8，不含 all-reduce")
+    kind = {
+        "gpt-oss-20b": "MXFP4 MoE",
+        "DeepSeek-V3": say("FP8 dense, no experts", "FP8 稠密层，不含专家"),
+        "DeepSeek-V3-rank": f"{shared}; {rank}",
+        **dict.fromkeys(("Qwen3-30B-A3B", "Qwen3-Next", "Qwen3-Next-short"), shared),
+    }.get(row["op"])
+
+    return f"{row['layers']}: {kind}" if kind else str(row["layers"])
+
+
 def parts(row: Row) -> list[str]:
     """Return what the case runs on, how much of it, and any variant."""
     if not (found := _NAME.fullmatch(row["case"])):

@@ -59,7 +59,7 @@ def _engine(run: Results) -> list[str]:
     return [
         f"## vLLM's engine on {run['gpu']}",
         _provenance(run),
-        tables.figure(run, "engine"),
+        tables.figure(run, "engine") * bool(speeds),
         _THROUGHPUT,
         table(["model", "workload", *sides], speeds),
         _AGREEMENT,

@@ -31,11 +31,12 @@ def draw(run: Results, folder: Path, note: str = "") -> None:
 
 
 def draw_engine(run: Results, folder: Path) -> None:
-    figure = Figure(figsize=(13, 4), layout="constrained")
+    rows = data.timed_models(run)
+    figure = Figure(figsize=(max(3.25 * len(rows), 8), 4), layout="constrained")
     figure.suptitle(f"The plugin against stock vLLM {run['versions'].get('vllm')} on {run['gpu']}")
-    panels = figure.subplots(1, len(run["rows"]), sharey=True, squeeze=False)[0]
+    panels = figure.subplots(1, len(rows), sharey=True, squeeze=False)[0]
 
-    for axes, row in zip(panels, data.models(run), strict=True):
+    for axes, row in zip(panels, rows, strict=True):
         ratios, whiskers, controls = [], [], []
 
         for load in row["workloads"].values():

@@ -114,7 +114,7 @@ def software(run: Results) -> str:
 def engine(run: Results) -> str:
     lines = []
 
-    for row in data.models(run):
+    for row in data.timed_models(run):
         rates = {title: load["tokens_per_second"] for title, load in row["workloads"].items()}
         ours, control = (
             {title: rate[side] / rate["stock"] for title, rate in rates.items() if side in rate}
@@ -123,7 +123,7 @@ def engine(run: Results) -> str:
         lines.append(
             [
                 row["op"],
-                str(row["layers"]),
+                labels.layers(row),
                 f"**{_range(list(ours.values()))}**",
                 min(ours, key=ours.__getitem__),
                 _range(list(control.values())),

@@ -138,3 +138,16 @@ def test_adding_a_folder_without_results_changes_nothing(tmp_path, monkeypatch, 
 
     assert "typo/results; got none" in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("timed", [0, 1])
+def test_a_model_that_was_not_timed_has_only_its_log_probabilities(timed, tmp_path, monkeypatch):
+    engine = STORED["engine"][0]
+    first = results.timed_models(engine)[0]
+    engine = engine | {"rows": [first | {"op": "untimed", "workloads": {}}, *[first] * timed]}
+    results.save(engine, tmp_path, "engine")
+    draw(monkeypatch, tmp_path)
+
+    assert (tmp_path / "models.md").read_text(encoding="utf-8").count("| untimed, ") == 1
+    assert len(list(tmp_path.glob("figures/*.png"))) == timed
+    assert "untimed" not in summaries.engine(engine)
