@@ -127,6 +127,7 @@ def engine(run: Results) -> str:
                 f"**{_range(list(ours.values()))}**",
                 min(ours, key=ours.__getitem__),
                 _range(list(control.values())),
+                f"`{(run | row)['commit']}`",
             ]
         )
 
@@ -136,8 +137,9 @@ def engine(run: Results) -> str:
         say("tokens/s over stock vLLM", "吞吐量（相对原版 vLLM）"),
         say("worst workload", "最差的负载"),
         say("a second stock engine (noise)", "另一个原版引擎（噪声）"),
+        say("commit", "提交"),
     ]
-    notes = [f"{stamps([run | row for row in run['rows']] or [run])} {software(run)}"]
+    notes = [software(run)]
     notes += (say(f"{r['op']} failed.", f"{r['op']} 运行失败。") for r in run["failures"])
 
     return table(header, lines) + "\n\n" + "\n".join(f"- {note}" for note in notes)

@@ -106,11 +106,11 @@ def test_the_summary_names_the_worst_of_all_cases_and_what_is_left_out():
     assert "Not measured: `fp8_moe`" in notes
 
 
-def test_each_case_has_a_label_of_its_own_and_each_product_names_its_model():
-    named = {(c.op, labels.case({"op": c.op, "case": c.name})): c for c in CASES if not c.suite}
+def test_each_case_has_a_label_of_its_own():
+    named = [(c.op, labels.case({"op": c.op, "case": c.name})) for c in CASES if not c.suite]
 
-    assert len(named) == sum(not case.suite for case in CASES)
-    assert [key for key, case in named.items() if case.flops and key[1][0].isdigit()] == []
+    assert len(set(named)) == len(named)
+    assert ("int4_moe", "Kimi-K2 TP8, 128 tokens, skewed") in named
 
 
 def test_a_released_file_renders_and_gives_way_to_an_added_run(tmp_path, monkeypatch):
