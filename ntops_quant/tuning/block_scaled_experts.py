@@ -22,8 +22,17 @@ def fp8_experts(
 
         return pipeline_tiles(64, width, 1, math.gcd(steps, 2), band=1)._replace(listed=True)
 
+    # Two steps to a stage read longer runs of each row, which the memory serves faster.
+    if tma and role == "gate_up" and per_expert <= 12:
+        return pipeline_tiles(64, 64, 1, math.gcd(steps, 2), band=1)._replace(listed=True)
+
     if tma and (per_expert > 22 or role == "gate_up"):
         height = 64 if per_expert <= 48 else 128
+
+        # Two programs on an SM hide each other's epilogues, which are most of a short K's work.
+        if role == "down" and steps <= 2:
+            return Fp8Tiles(height, 128, 1, 4, groups=1, band=1, resident=2, listed=True)
+
         tiles = pipeline_tiles(height, 128, 1, 1 if role == "gate_up" else steps, band=1)
 
         return tiles._replace(listed=True)

@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 
 from ntops_quant.runtime import Loop, Target
 from ntops_quant.tuning import stored
-from ntops_quant.tuning.sizes import cdiv, ceil_pow2, even_splits
+from ntops_quant.tuning.sizes import cdiv, even_splits
+
+# What an H100 takes for 64 of K, by the height of a tile that is 128 wide.
+_STEP_MICROSECONDS = {64: 0.28, 128: 0.41, 192: 0.66, 256: 0.75}
 
 _WIDE: dict[str, Any] = {"block_n": 256, "block_k": 64}
 
@@ -105,28 +108,28 @@ def packed_linear(m: int, n: int, k: int, invariant: bool, target: Target) -> Pa
         return tiles._replace(splits=1 if invariant else even_splits(wanted, cdiv(k, 64)))
 
     if m <= 32:
-        wanted = ceil_pow2(cdiv(3 * target.processors, 2 * cdiv(n, 128)) + 1)
-        splits = 1 if invariant else even_splits(wanted, cdiv(k, 128))
+        block_n = 64 if cdiv(n, 64) >= 2 * target.processors else 128
+        wanted = 1 if invariant else 2 * target.processors // cdiv(n, block_n)
+        splits = even_splits(wanted, cdiv(k, 128))
 
-        return PackedTiles((16 if m <= 16 else 32,), 128, 128, 4, 4, overlap=False, splits=splits)
+        return PackedTiles((16 if m <= 16 else 32,), block_n, 128, 4, 4, False, splits)
 
-    rows, steps = m + -m % 32, cdiv(k, 64)
+    rows, steps = m + -m % 64, cdiv(k, 64)
 
     def microseconds(choice: tuple[int, int]) -> float:
         height, splits = choice
         waves = cdiv(cdiv(rows, height) * cdiv(n, 128) * splits, target.processors)
         summing = (splits > 1) * (1.5 + splits * rows * n / 4e5)
 
-        return waves * cdiv(steps, splits) * (0.1 + 0.0024 * height) + summing
+        return waves * cdiv(steps, splits) * _STEP_MICROSECONDS[height] + summing
 
-    options = (1,) if invariant else {even_splits(wanted, steps) for wanted in (1, 2, 4, 8)}
-    height, splits = min(
-        itertools.product((64, 96, 128, 192, 256), sorted(options)), key=microseconds
+    options = sorted(
+        {even_splits(wanted, steps) for wanted in ((1,) if invariant else (1, 2, 4, 8))}
     )
+    height, splits = min(itertools.product(_STEP_MICROSECONDS, options), key=microseconds)
+    warps = 4 if height <= 128 else 8
 
-    return PackedTiles(
-        (height,), 128, 64, 4 if height <= 128 else 8, 4, splits=splits, band=8, even=True
-    )
+    return PackedTiles((height,), 128, 64, warps, 4, splits=splits, band=8, even=True)
 
 
 def _portable(per_expert: float, target: Target) -> PackedTiles:

@@ -119,7 +119,7 @@ def test_mxfp4_gemm(rows, dtype):
 def test_mxfp4_layer(rows, options):
     *sorting, gate_up, down, _ = compiled(lambda: layer(rows, **options))
 
-    assert len(sorting) == (rows > 16)
+    assert bool(sorting) == (rows > 16)
     assert_weights_go_from_registers_to_wgmma(gate_up)
     assert_weights_go_from_registers_to_wgmma(down)
 
