@@ -28,6 +28,8 @@ from ntops_quant.tuning import stored
 
 _WATCHDOG = 120  # Seconds.
 _GAIN = 0.97  # A smaller gain may be noise.
+
+# Not `block_k`: a row's bits may depend on it, and must not change with the number of rows.
 _SEARCHED = ("block", "chunk", "warps", "stages", "splits", "band", "swap", "ahead", "widened")
 
 
@@ -43,7 +45,7 @@ def neighbours(tiles: Any) -> list[Any]:
     return [
         tiles._replace(**{field: other})
         for field, value in tiles._asdict().items()
-        if field.startswith(_SEARCHED)
+        if field.startswith(_SEARCHED) and field != "block_k"
         for other in values(field, value)
     ]
 

@@ -113,7 +113,7 @@ def layer(
 ) -> None:
     """`x` is a matrix, and `chosen` is the ids, their weights and the map."""
     (experts, hidden, inner), group = down.values.shape, down.block[1]
-    native, a = runtime.target_of(x.device).fp8_dot, _empty_operand(x, *x.shape, group)
+    native, a = runtime.target_of(x.device).fp8_dot, _empty_operand(x, len(x), hidden, group)
     assert a.scale is not None and gate_up.scale is not None
     cast_groups(
         a.values,
@@ -130,6 +130,8 @@ def layer(
     halves = zip(gate_up.values.chunk(2, 1), gate_up.scale.chunk(2, 1), strict=True)
     gate, up = (Operand(values, scale, gate_up.block) for values, scale in halves)
     tiles = launcher.tiles(a, gate, "gate_up")
+
+    casts: tuple[Any, Any]
 
     # A tile as wide as a group casts its results. Narrower ones leave that to the second GEMM.
     if fused := tiles.block_n == group:

@@ -115,8 +115,10 @@ def _check_weights(gate_up: Weight, down: Weight, gate_up_bias: Bias, down_bias:
 def _tiles(rows: int, x: torch.Tensor, weight: Weight, role: str) -> tuning.PackedTiles:
     (experts, n, k), target = weight.shape, runtime.target_of(x.device)
     narrow = weight.for_kernel(x, target)[0].widen is None
+    tiles = tuning.mxfp4_grouped_gemm(rows, experts, n, k, role, narrow, target)
 
-    return tuning.mxfp4_grouped_gemm(rows, experts, n, k, role, narrow, target)
+    # Only the sum of the routes adds up splits.
+    return tiles if role == "down" else tiles._replace(splits=1)
 
 
 def _launch(

@@ -33,7 +33,7 @@ class PackedTiles(NamedTuple):
 
     def settings(self) -> dict[str, Any]:
         """Return what `runtime.kernel` takes for the pair and for the back end."""
-        settings = self._asdict() | {"height": self.height}
+        settings: dict[str, Any] = self._asdict() | {"height": self.height}
         del settings["listed"], settings["even"]
 
         # The weights are the tensor core's left operand, so that they stay in registers.
@@ -61,7 +61,7 @@ def mxfp4_grouped_gemm(
 
     tiles = _by_rows(rows, per_expert, n, k, role, target)
 
-    # With a short K, a program's start counts. Wide tiles start fewer, and a list finds them sooner.
+    # With a short K, a program's start counts. There are fewer wide tiles, and a list is quicker.
     if k <= 1024 and rows > 64:
         return tiles._replace(listed=experts > 64, **(_WIDE if per_expert <= 6 else {}))
 

@@ -24,8 +24,9 @@ from ntops_quant.language.functions import DeviceFunction
 
 
 def arrangement(
-    y, x, codes, scales, zeros, tops, bias, route_weights, ends, table, ids, expert_map, x_rows, y_rows,
-    *rest, locating, repeat, height, most, block_n, block_k, steps, group, warp_size,
+    y, x, codes, scales, zeros, tops, bias, route_weights,
+    ends, table, ids, expert_map, x_rows, y_rows, *rest,
+    locating, repeat, height, most, block_n, block_k, steps, group, warp_size,
 ):  # fmt: skip
     (experts, parts, n), splits = tops.shape, y.shape[-2]
     across = -(-parts * n // block_n)
