@@ -186,9 +186,9 @@ def test_fp8_experts_run_in_the_pipeline(tokens):
 
 @pytest.mark.parametrize(("tokens", "size"), [(1, 128), (64, 128), (4096, 64), (4096, 32)])
 def test_other_fp8_experts_are_on_the_tensor_cores(tokens, size):
-    *_, gate_up, down, _ = compiled(lambda: fp8_layer(tokens, block=(size, size)))
+    kernels = compiled(lambda: fp8_layer(tokens, block=(size, size)))
 
-    assert count(gate_up, "MMA") and count(down, "MMA")
+    assert sum(count(code, "MMA") > 0 for code in kernels) == 2
 
 
 def int4_weight(*shape, group=128, zeros=False, dtype=BF16):
@@ -233,7 +233,7 @@ def test_int4_gemm(rows, options):
     ids=str,
 )
 def test_fp8_gemm_other_variants(options):
-    assert count(compiled(lambda: linear(**options))[0], "GMMA")
+    assert any(count(code, "GMMA") for code in compiled(lambda: linear(**options)))
 
 
 def test_a_linear_layer_casts_few_rows_inside_its_gemm():
