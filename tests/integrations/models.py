@@ -13,7 +13,8 @@ transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
 
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-QUANTIZED = (nn.Fp8Linear, nn.Mxfp4Linear, nn.Mxfp4Experts)
+EXPERTS = (nn.Fp8Experts, nn.Mxfp4Experts, nn.Int4Experts)
+QUANTIZED = (nn.Fp8Linear, nn.Mxfp4Linear, nn.Int4Linear, *EXPERTS)
 
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
 TOKENS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -101,6 +102,21 @@ def mxfp4_state(model):
     return state
 
 
+def apart(model, parts=("gate_proj", "up_proj", "down_proj")):
+    """Return the `state_dict` with a view for each projection of each expert."""
+    state = model.state_dict()
+
+    for key in [key for key in state if key.endswith("experts.down_proj")]:
+        prefix = key.removesuffix(".down_proj")
+        gate_up, down = state.pop(f"{prefix}.gate_up_proj"), state.pop(key)
+
+        for expert in range(len(down)):
+            weights = zip(parts, (*gate_up[expert].chunk(2), down[expert]), strict=True)
+            state |= {f"{prefix}.{expert}.{part}.weight": weight for part, weight in weights}
+
+    return state
+
+
 def write_checkpoint(model, state, quantization, folder):
     config = model.config.to_dict() | {"dtype": "bfloat16", "quantization_config": quantization}
     state = {name: tensor.cpu().contiguous().clone() for name, tensor in state.items()}
@@ -127,6 +143,9 @@ def use_references(monkeypatch):
         kernel, plain = getattr(ntops_quant, name), getattr(reference, name)
 
         def unpacked(value):
+            if isinstance(value, ntops_quant.Int4Weight):
+                return ntops_quant.unpack_int4_weight(value, layout="compressed-tensors")
+
             packed = isinstance(value, ntops_quant.Mxfp4Weight)
 
             return ntops_quant.unpack_mxfp4_weight(value) if packed else value
@@ -150,4 +169,7 @@ def use_references(monkeypatch):
         stand_in(name)
 
     for name in ("fp8_linear", "fp8_block_gemm", "mxfp4_grouped_gemm", "mxfp4_moe"):
+        stand_in(name)
+
+    for name in ("fp8_moe", "int4_quant", "int4_linear", "int4_moe"):
         stand_in(name)

@@ -77,3 +77,55 @@ def test_loading_never_takes_one_format_for_another():
     floats.load_state_dict(e8m0.state_dict())
 
     assert floats.weight_scale_inv.item() == scale.item()
+
+
+def test_int4_linear_round_trips_under_checkpoint_names():
+    plain, x = linear(64, 24), randn(2, 3, 64)
+    first, second = (nn.Int4Linear.from_linear(layer, 32) for layer in (plain, linear(64, 24)))
+    state = copy.deepcopy(first).half().state_dict()
+    second.load_state_dict(state | {"bias": plain.bias})
+    scale = state["weight_scale"].float().repeat_interleave(32, 1)
+    weight = (plain.weight.data.float() / scale).round().clamp(-8, 7) * scale
+
+    assert set(state) == {"weight_packed", "weight_scale", "weight_shape", "bias"}
+    assert state["weight_scale"].dtype == BF16 and state["weight_shape"].tolist() == [24, 64]
+    assert_close(second(x), x.float() @ weight.to(BF16).float().T + plain.bias.data, BF16)
+
+    with pytest.raises(ValueError, match="`group_size` must divide the 96 input features; got 64"):
+        nn.Int4Linear.from_linear(linear(96, 8), 64)
+
+    with pytest.raises(RuntimeError, match="in groups of 64"):
+        nn.Int4Linear.from_linear(plain, 64).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"activation": "clamped_silu", "limit": 0.5},
+        {"activation": "situ", "gate_cap": 0.5, "up_cap": 0.25},
+    ],
+)
+@pytest.mark.parametrize("fmt", ["fp8", "mxfp4", "int4"])
+def test_experts_take_their_options_and_survive_a_cast(fmt, options):
+    weights = randn(2, 64, 32) / 4, randn(2, 32, 32) / 4
+    x, ids = randn(2, 32), torch.tensor([[1], [0]], device=DEVICE)
+
+    if fmt == "fp8":
+        options = options | {"block": (32, 32), "pow2_scale": True}
+        casts = [reference.fp8_quant_per_block(w.flatten(0, 1), block=(32, 32)) for w in weights]
+        given = [cast[index].unflatten(0, (2, -1)) for index in (0, 1) for cast in casts]
+        layer = nn.Fp8Experts(*given, **options)
+    elif fmt == "mxfp4":
+        given = [reference.mxfp4_quant(weight) for weight in weights]
+        layer = nn.Mxfp4Experts(*(ntops_quant.pack_mxfp4_weight(*g) for g in given), **options)
+    else:
+        casts = [reference.int4_quant(weight, group_size=32) for weight in weights]
+        packed = [ntops_quant.pack_int4_weight(codes[..., :16], scale) for codes, scale in casts]
+        given = [ntops_quant.unpack_int4_weight(w, layout="compressed-tensors") for w in packed]
+        layer = nn.Int4Experts(*packed, **options)
+
+    routes = ids, torch.ones_like(ids, dtype=F32)
+    want = getattr(reference, f"{fmt}_moe")(x, *routes, *given, **options).float()
+    layer.half().load_state_dict(copy.deepcopy(layer).state_dict())
+
+    assert (layer(x, *routes) - want).norm() < (0.05 if fmt == "fp8" else 0.01) * want.norm()

@@ -8,6 +8,7 @@ import torch
 from ntops_quant import nn
 from tests.integrations.models import (
     BLOCK_FP8,
+    EXPERTS,
     assert_same_state,
     distance,
     fp8_state,
@@ -17,6 +18,7 @@ from tests.integrations.models import (
     safetensors,
     small,
     transformers,
+    use_references,
     write_checkpoint,
 )
 from tests.support import DEVICE
@@ -92,3 +94,17 @@ def test_a_conv1d_is_quantized_as_its_transpose():
 
         assert names(ours) == ["0"]
         assert distance(ours(x).float(), layer(x).float()) < error
+
+
+@pytest.mark.parametrize(("quantize", "error"), [("fp8", 0.15), ("mxfp4", 0.4), ("int4", 0.4)])
+def test_a_mixture_of_experts(quantize, error, tmp_path, monkeypatch):
+    stock, skip = small("Qwen3Moe"), ["q_proj", "k_proj", "v_proj", "lm_head"]
+    ours = convert(copy.deepcopy(stock), quantize=quantize, skip=skip)
+    got = logits(ours)
+    ours.save_pretrained(tmp_path)
+
+    assert len(names(ours, EXPERTS)) == 1 and 0 < distance(got, stock) < error
+    assert torch.equal(logits(from_pretrained(tmp_path).to(DEVICE)), got)
+
+    use_references(monkeypatch)
+    assert distance(got, ours) < (0.05 if quantize == "fp8" else 0.02)

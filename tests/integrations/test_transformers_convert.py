@@ -47,19 +47,21 @@ def test_each_family_keeps_its_logits(family):
     stock = small(family)
     plan = explain(stock, quantize="fp8", skip=())
     ours = convert(copy.deepcopy(stock), quantize="fp8", skip=())
-    new = names(ours, (nn.Fp8Linear, nn.RMSNormGated))
+    new = [
+        name.removesuffix(".layer") for name in names(ours, (*models.QUANTIZED, nn.RMSNormGated))
+    ]
 
     assert names(ours) and new == [name for name, why in plan.items() if why == "converted"]
     assert 0 < distance(ours, stock) < 0.2
 
 
-def test_routers_gates_ties_and_experts_are_left(caplog):
-    model = small("Qwen3Next", tie_word_embeddings=True)
+def test_routers_gates_ties_and_odd_experts_are_left(caplog):
+    model = small("Qwen3Next", tie_word_embeddings=True, moe_intermediate_size=96)
 
     assert reasons(model, skip=()) == {
         "in_proj_ba": "it is a router or a gate",
         "shared_expert_gate": "it is a router or a gate",
-        "experts": "we have no fp8 layer for `Qwen3NextExperts`",
+        "experts": "no grouped kernel takes blocks of (128, 128) for experts 96 wide",
         "lm_head": "its weight is tied to another",
     }
 
@@ -72,7 +74,7 @@ def test_routers_gates_ties_and_experts_are_left(caplog):
 
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert "q_proj" in said[logging.INFO] and "shared_expert_gate" in said[logging.INFO]
-    assert "experts: we have no" in said[logging.WARNING] and "lm_head" in said[logging.WARNING]
+    assert "experts: no grouped" in said[logging.WARNING] and "lm_head" in said[logging.WARNING]
 
 
 class Reader(torch.nn.Module):
@@ -171,7 +173,7 @@ def tuned(**options):
     return peft, plain, model
 
 
-@pytest.mark.parametrize("quantize", ["fp8", "mxfp4"])
+@pytest.mark.parametrize("quantize", ["fp8", "mxfp4", "int4"])
 def test_lora_before_or_after(quantize, tmp_path):
     peft, plain, model = tuned()
     want = logits(model)
@@ -195,7 +197,7 @@ def test_adapters_that_need_the_weight_keep_it():
     assert len(names(convert(model, quantize="fp8"))) == 5 and distance(model, want) < 0.15
 
 
-@pytest.mark.parametrize("quantize", ["fp8", "mxfp4"])
+@pytest.mark.parametrize("quantize", ["fp8", "mxfp4", "int4"])
 def test_an_adapter_is_never_merged_into_codes(quantize):
     _, _, model = tuned()
     want = logits(convert(model, quantize=quantize))
@@ -269,8 +271,8 @@ def test_what_cannot_be_converted(caplog):
     model = small("Llama", intermediate_size=48)
     model.model.layers[0].mlp.up_proj.float()
 
-    with pytest.raises(ValueError, match="`quantize` must be None, 'fp8' or 'mxfp4'; got 'int4'"):
-        convert(model, quantize="int4")
+    with pytest.raises(ValueError, match="`quantize` must be None, 'fp8', .* got 'int8'"):
+        convert(model, quantize="int8")
 
     with pytest.raises(TypeError, match=r"up_proj` must be in bf16 or fp16"):
         convert(model, quantize="mxfp4")

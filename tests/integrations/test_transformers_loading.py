@@ -223,12 +223,15 @@ def expert_state(model, parts, layers=(0, 1), module="mlp"):
         ("Mixtral", "num_local_experts", ("w1", "w3", "w2"), "block_sparse_moe"),
     ],
 )
-def test_fp8_experts(family, count, parts, module, layers, load, tmp_path):
+def test_fp8_experts(family, count, parts, module, layers, load, tmp_path, caplog):
     model = small(family, num_hidden_layers=2, num_experts_per_tok=11, **{count: 11})
     state = expert_state(model, parts, layers, module)
     ours = load(model, state)
 
-    assert len(names(ours)) == 8 + 33 * len(layers) and distance(ours, model) < 0.15
+    # Mixtral's experts are 96 wide here, and no grouped kernel takes their short blocks.
+    assert len(names(ours)) == 8 + (33 if family == "Mixtral" else 1) * len(layers)
+    assert ("one at a time" in caplog.text) == (family == "Mixtral")
+    assert distance(ours, model) < 0.15
     assert_reloads(ours, tmp_path)
     models.assert_same_state(
         models.safetensors.load_file(tmp_path / "again/model.safetensors"), state
@@ -239,19 +242,20 @@ def test_fp8_experts(family, count, parts, module, layers, load, tmp_path):
     assert_reloads(plain, tmp_path)
 
 
-def test_experts_take_their_own_routes(load):
-    model = small("Qwen3Moe", num_hidden_layers=2, num_experts=4)
-    ours = load(model, expert_state(model, ("gate_proj", "up_proj", "down_proj"), layers=(1,)))
+@pytest.mark.parametrize("width", [128, 96])
+def test_experts_take_their_own_routes(width, load):
+    model = small("Qwen3Moe", num_hidden_layers=2, num_experts=4, moe_intermediate_size=width)
+    ours = load(model, expert_state(model, ("gate_proj", "up_proj", "down_proj")))
     x, weights = torch.randn(3, 128).to(DEVICE, model.dtype), torch.rand(3, 2, device=DEVICE)
     routes = torch.tensor([[3, 0], [1, 3], [0, 1]], device=DEVICE)
     got, want = (
         m.model.layers[0].mlp.experts(x, routes, weights.to(x.dtype)) for m in (ours, model)
     )
 
-    assert distance(got.float(), want.float()) < 0.01
+    assert distance(got.float(), want.float()) < 0.08
 
 
-def test_fp4_experts_and_stacked_fp8_experts(load, caplog):
+def test_fp4_experts_and_stacked_fp8_experts(load, tmp_path):
     model = small("Qwen3Moe")
     state, prefix = model.state_dict(), "model.layers.0.mlp.experts"
     gate_up, down = (state.pop(f"{prefix}.{part}") for part in ("gate_up_proj", "down_proj"))
@@ -266,16 +270,28 @@ def test_fp4_experts_and_stacked_fp8_experts(load, caplog):
             name = f"{prefix}.{expert}.{part}_proj"
             apart |= {f"{name}.weight": codes.view(torch.int8), f"{name}.scale": scales}
 
-    assert len(names(ours := load(model, apart), nn.Mxfp4Linear)) == 6
+    assert len(names(ours := load(model, apart), nn.Mxfp4Experts)) == 1
     assert distance(ours, model) < 0.02
+    assert_reloads(ours, tmp_path)
+
+    packed = {
+        key.replace("_proj.scale", "_proj.weight_scale")
+        + "_packed" * (tensor.dtype == torch.int8): tensor
+        for key, tensor in apart.items()
+    }
+    config = COMPRESSED | {"format": "mxfp4-pack-quantized"}
+
+    assert torch.equal(logits(load(model, packed, config)), logits(ours))
     models.assert_same_state(load(model, apart, dequantize=True).state_dict(), model.state_dict())
 
     for name, weight in ((f"{prefix}.gate_up_proj", gate_up), (f"{prefix}.down_proj", down)):
         each = [models.fp8_tensors(name, matrix) for matrix in weight]
         stacked |= {key: torch.stack([tensors[key] for tensors in each]) for key in each[0]}
 
-    models.assert_same_state(load(model, stacked).state_dict(), model.state_dict())
-    assert f"dequantizes {prefix}" in caplog.text
+    assert len(names(ours := load(model, stacked), nn.Fp8Experts)) == 1
+    assert distance(ours, model) < 0.1
+    assert_reloads(ours, tmp_path)
+    models.assert_same_state(load(model, stacked, dequantize=True).state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize("dequantize", [False, True])

@@ -58,7 +58,9 @@ def test_any_history_reloads_the_same(family, seed, tmp_path, caplog):
 
     for step in range(3):
         skip = draw.sample(SKIPS, draw.randrange(4))
-        convert(model, quantize=draw.choice(["fp8", "fp8", "mxfp4", None]), skip=skip)
+        convert(
+            model, quantize=draw.choice(["fp8", "fp8", "mxfp4", "int4", "int4", None]), skip=skip
+        )
         folder, want = tmp_path / str(step), logits(model)
         options = {"max_shard_size": draw.choice(["200KB", "1GB"])}
         warning = saved(model, folder, caplog, save_original_format=draw.random() < 0.8, **options)
@@ -68,7 +70,8 @@ def test_any_history_reloads_the_same(family, seed, tmp_path, caplog):
         assert want.isfinite().all() and torch.equal(logits(again.to(DEVICE)), want)
         assert names(again) == names(model)
 
-        if names(model) and not warning:
+        # transformers needs compressed-tensors for INT4, and that has a test of its own.
+        if names(model) and not warning and not names(model, (nn.Int4Linear, nn.Int4Experts)):
             assert distance(stock(folder), want) < 0.25  # Only we cast the activations.
 
         model = draw.choice([model, again, copy.deepcopy(again)])
@@ -88,6 +91,11 @@ def test_any_history_reloads_the_same(family, seed, tmp_path, caplog):
             "vLLM cannot load this checkpoint: it fuses",
         ),
         ("Llama", {}, "mxfp4", [], "q_proj` is a linear layer in MXFP4"),
+        ("Qwen3Moe", {"head_dim": 128}, "fp8", ["lm_head"], ""),
+        ("Mixtral", {"head_dim": 128, "intermediate_size": 128}, "fp8", ["lm_head"], ""),
+        ("Qwen3Moe", {}, "mxfp4", ["self_attn", "lm_head"], "experts that are not gpt-oss's"),
+        ("Llama", {}, "int4", ["k_proj"], "vLLM cannot load this checkpoint: it fuses"),
+        ("GPT2", {}, "int4", [], "c_attn` stands for a `Conv1D`"),
         ("GptOss", {}, "mxfp4", [], "are quantized in different ways"),
         ("GPT2", {}, "fp8", [], "c_attn` stands for a `Conv1D`"),
         ("Falcon", {}, "fp8", [], "stands for a `FalconLinear`"),

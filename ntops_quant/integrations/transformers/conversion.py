@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ import transformers
 
 from ntops_quant import nn
 from ntops_quant.integrations.transformers import (
+    experts,
+    grouped,
     keys,
     layers,
     norms,
@@ -23,19 +26,27 @@ SKIP = ("lm_head",)
 
 
 @torch.no_grad()
-def convert(model: Any, *, quantize: str | None = None, skip: Sequence[str] = SKIP) -> Any:
-    """Replace the gated norms and FP8 linear layers of `model` in place, and return it.
+def convert(
+    model: Any,
+    *,
+    quantize: str | None = None,
+    skip: Sequence[str] = SKIP,
+    group_size: int | None = None,
+) -> Any:
+    """Replace the gated norms and FP8 layers of `model` in place, and return it.
 
     The logger "ntops_quant" says what was converted, and why the rest was left. If this raises, the
     model is unchanged.
 
     Args:
-        quantize: "fp8" or "mxfp4" also quantizes the plain linear layers, and "mxfp4" gpt-oss's
-            plain experts, where the model goes on working with them.
+        quantize: "fp8", "mxfp4" or "int4" also quantizes the plain linear layers and experts, where
+            the model goes on working with them.
         skip: Shell patterns for modules not to quantize, with all that they hold. Each matches a
             name's last parts. "lm_head" also stands for an output layer of another name.
+        group_size: For "int4": 32, 64, 128, or -1 for a whole row. By default it is the largest of
+            those sizes that divides every layer's width.
     """
-    plan = _Plan(model, quantize, skip)
+    plan = _Plan(model, quantize, skip, group_size)
     makers = {plan.modules[name]: make for name, make in plan.new.items()}
     built = {module: make() for module, make in makers.items()}
 
@@ -44,6 +55,10 @@ def convert(model: Any, *, quantize: str | None = None, skip: Sequence[str] = SK
         if (module := model.get_submodule(name)) in built:
             layers.replace(model, name, built[module])
 
+    # Loading would group these too, and the logits must be the same then.
+    if plan.new:
+        grouped.fuse(model)
+
     for owner in plan.owners.values():
         if not plan.foreign and any(isinstance(part, layers.QUANTIZED) for part in owner.modules()):
             quantizer.attach(owner)
@@ -51,7 +66,7 @@ def convert(model: Any, *, quantize: str | None = None, skip: Sequence[str] = SK
     loose = [name for name in plan.new if not plan.inside(name)]
     parts = any(type(m).__module__.startswith("transformers.models.") for m in model.modules())
 
-    if parts and any(isinstance(model.get_submodule(name), layers.QUANTIZED) for name in loose):
+    if parts and any(isinstance(built[plan.modules[name]], layers.QUANTIZED) for name in loose):
         report.part_alone()
 
     ours = (*layers.QUANTIZED, nn.RMSNormGated)
@@ -64,18 +79,30 @@ def convert(model: Any, *, quantize: str | None = None, skip: Sequence[str] = SK
 
 
 def explain(
-    model: Any, *, quantize: str | None = None, skip: Sequence[str] = SKIP
+    model: Any,
+    *,
+    quantize: str | None = None,
+    skip: Sequence[str] = SKIP,
+    group_size: int | None = None,
 ) -> dict[str, str]:
     """Say by name what `convert` would do with each layer: "converted", or why it is left."""
-    plan = _Plan(model, quantize, skip)
+    plan = _Plan(model, quantize, skip, group_size)
     answers = dict.fromkeys(plan.new, "converted") | plan.spared | plan.left
 
     return {name: answers[name] for name in plan.modules if name in answers}
 
 
-def check_format(quantize: str | None) -> None:
-    if quantize not in (None, "fp8", "mxfp4"):
-        raise ValueError(f"`quantize` must be None, 'fp8' or 'mxfp4'; got {quantize!r}.")
+def check_format(quantize: str | None, group_size: int | None) -> None:
+    if quantize not in (None, "fp8", "mxfp4", "int4"):
+        raise ValueError(f"`quantize` must be None, 'fp8', 'mxfp4' or 'int4'; got {quantize!r}.")
+
+    if group_size is not None and quantize != "int4":
+        raise ValueError(
+            f"`group_size` must be None unless `quantize` is 'int4'; got {group_size}."
+        )
+
+    if group_size not in (None, 32, 64, 128, -1) or isinstance(group_size, float):
+        raise ValueError(f"`group_size` must be None, 32, 64, 128 or -1; got {group_size!r}.")
 
 
 def patterns(skip: Sequence[str]) -> list[str]:
@@ -85,8 +112,11 @@ def patterns(skip: Sequence[str]) -> list[str]:
 class _Plan:
     """Sorts the layers into `new`, `spared` on purpose, and `left` of necessity."""
 
-    def __init__(self, model: Any, quantize: str | None, skip: Sequence[str]) -> None:
-        check_format(quantize)
+    def __init__(
+        self, model: Any, quantize: str | None, skip: Sequence[str], group_size: int | None
+    ) -> None:
+        check_format(quantize, group_size)
+        self._asked_group, self._widths = group_size, [128]
         self.quantize, self.rules = quantize, rules.Rules(model)
         self.modules = self.rules.modules
         self.new: dict[str, Callable[[], torch.nn.Module]] = {}
@@ -100,6 +130,11 @@ class _Plan:
 
         self.foreign = next(filter(None, map(_foreign_method, self.owners.values())), None)
         self._rearranged = {p: keys.converted_targets(owner) for p, owner in self.owners.items()}
+        self._parts = {
+            prefix + name: parts
+            for prefix, owner in self.owners.items()
+            for name, parts in experts.stored_parts(owner).items()
+        }
         self._match(patterns(skip))
 
         for name, module in self.modules.items():
@@ -125,7 +160,7 @@ class _Plan:
 
     def _sort(self, name: str, module: Any) -> None:
         kind, tensors = type(module).__name__, list(module.parameters(recurse=False))
-        experts = "expert" in name and any(tensor.ndim == 3 for tensor in tensors)
+        stacked = "expert" in name and any(tensor.ndim == 3 for tensor in tensors)
 
         if kind == "Mxfp4GptOssExperts":
             raise ValueError(
@@ -140,7 +175,10 @@ class _Plan:
         elif kind == "FP8Linear" and module.weight.itemsize == 1:
             reason = rules.fixed(module) or self.rules.obstacle(name)
             self._settle(name, reason, functools.partial(layers.adopt, module))
-        elif not (experts or isinstance(module, rules.LINEARS) or hasattr(module, "in_features")):
+        elif name in self._parts and _is_block_fp8(module):
+            reason = _experts_obstacle(module, module.block_size)
+            self._settle(name, reason, functools.partial(grouped.adopt, module, self._parts[name]))
+        elif not (stacked or isinstance(module, rules.LINEARS) or hasattr(module, "in_features")):
             return
         elif self.foreign and tensors:
             self.left[name] = f"the model is quantized with {self.foreign}"
@@ -155,24 +193,39 @@ class _Plan:
 
             return
 
+        make: Any = functools.partial(self._quantized, module)
+
         if isinstance(module, rules.LINEARS):
             reason = rules.fixed(module) or self.rules.obstacle(name) or self._unsaveable(name)
             widths = [] if reason else [layers.matrix(module).shape[1]]
         elif layers.is_gpt_oss_experts(module) and fmt == "mxfp4":
             reason = rules.fixed(module)
             widths = [getattr(module, part).shape[1] for part in layers.PROJECTIONS]
+        elif name in self._parts and experts.fits(module):
+            reason = _experts_obstacle(module, (128, 128) if fmt == "fp8" else None)
+            widths = list(module.down_proj.shape[1:])
+            make = functools.partial(grouped.quantize, module, self._parts[name], self._quantized)
         else:
             reason, widths = f"we have no {fmt} layer for `{type(module).__name__}`", []
 
-        if not reason and fmt == "mxfp4" and (odd := [width for width in widths if width % 32]):
-            reason = f"its width {odd[0]} is no multiple of 32"
+        step = 1 if fmt == "fp8" else max(self._asked_group or 32, 32)
+
+        if not reason and (odd := [width for width in widths if width % step]):
+            reason = f"its width {odd[0]} is no multiple of {step}"
 
         if not reason and (dtype := next(module.parameters()).dtype) not in rules.HALVES:
             raise TypeError(
                 f"`{name}` must be in bf16 or fp16, as its inputs will be; got {dtype}."
             )
 
-        self._settle(name, reason, functools.partial(layers.quantize, module, fmt))
+        self._widths += [] if reason else widths
+        self._settle(name, reason, make)
+
+    def _quantized(self, module: Any) -> torch.nn.Module:
+        # One size for the whole model suits vLLM, which fuses layers.
+        group_size = self._asked_group or math.gcd(*set(self._widths))
+
+        return layers.quantize(module, str(self.quantize), group_size)
 
     def _unsaveable(self, name: str) -> str | None:
         for prefix, rearranged in self._rearranged.items():
@@ -188,11 +241,26 @@ class _Plan:
             self.new[name] = make
 
 
-def _foreign_method(model: Any) -> str | None:
-    method = saving.as_dict(getattr(model.config, "quantization_config", None)).get("quant_method")
+def _is_block_fp8(module: Any) -> bool:
+    whole = type(module).__name__ == "FP8Experts" and experts.fits(module, ("", "_scale_inv"))
 
-    return (
-        None
-        if method in (None, "fp8", "mxfp4", saving.METHOD)
-        else getattr(method, "value", method)
+    return bool(whole and module.block_size and module.down_proj.dtype in rules.FP8)
+
+
+def _experts_obstacle(module: Any, block: Sequence[int] | None) -> str | None:
+    if grouped.activation(module) is None:
+        return grouped.UNKNOWN_ACTIVATION
+
+    return rules.fixed(module) or (
+        grouped.fp8_obstacle(block, module.down_proj.shape[2]) if block else None
     )
+
+
+def _foreign_method(model: Any) -> str | None:
+    config = getattr(model.config, "quantization_config", None)
+    method = saving.as_dict(config).get("quant_method")
+
+    if isinstance(config, saving.Config) or method in (None, "fp8", "mxfp4", saving.METHOD):
+        return None
+
+    return getattr(method, "value", method)

@@ -1,23 +1,18 @@
-"""Runs quantized experts for which no grouped kernel exists, as one linear layer each."""
+"""Loads quantized experts as one linear layer each, and runs them so if no grouped kernel fits."""
 
 from typing import Any
 
 import torch
 from transformers import core_model_loading as core
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ntops_quant.integrations.transformers import keys
 
 
-def loop(model: Any, routes: dict[str, keys.Route], quantized: set[str]) -> list[Any]:
-    """Keep quantized experts apart where transformers would stack them.
-
-    A converter serves every layer, so either all of its experts are looped over, or none.
-
-    Returns:
-        The converters that must no longer run.
-    """
-    stacked = {name: route for name, route in routes.items() if _stacks(route)}
-    converters = list({route.converter for route in stacked.values()})
+def loop(model: Any, routes: dict[str, keys.Route], quantized: set[str]) -> list[str]:
+    """Keep quantized experts apart where transformers would stack them, and name those modules."""
+    stacked = {name: route for name, route in routes.items() if _stacks(route.converter)}
+    wanted = {stacked[name].target.rpartition(".")[0] for name in quantized & stacked.keys()}
     parts: dict[str, dict[str, dict[int, str]]] = {}
 
     for name, route in stacked.items():
@@ -25,40 +20,57 @@ def loop(model: Any, routes: dict[str, keys.Route], quantized: set[str]) -> list
         place = route.converter.source_patterns.index(route.pattern)
         parts.setdefault(module, {}).setdefault(parameter, {})[place] = name.split(".")[-2]
 
-    fused = {name: model.get_submodule(name) for name in parts}
-    whole = all(len(some) == 2 and _fits(fused[name]) for name, some in parts.items())
-    others = any(r.converter in converters for name, r in routes.items() if name not in stacked)
+    names = [n for n in sorted(wanted) if len(parts[n]) == 2 and fits(model.get_submodule(n))]
 
-    if others or not (whole and quantized & stacked.keys()):
-        return []
+    for name in names:
+        outer, (inner,) = parts[name].pop("down_proj")[0], parts[name].values()
+        looped = LoopedExperts(model.get_submodule(name), [inner[i] for i in sorted(inner)], outer)
+        model.set_submodule(name, looped)
 
-    for name, some in parts.items():
-        outer, (inner,) = some.pop("down_proj")[0], some.values()
-        model.set_submodule(
-            name, LoopedExperts(fused[name], [inner[i] for i in sorted(inner)], outer)
-        )
-
-    return converters
+    return names
 
 
-def _stacks(route: keys.Route) -> bool:
-    steps = [
-        (type(op), getattr(op, "dim", None)) for op in getattr(route.converter, "operations", ())
+def stored_parts(model: Any) -> dict[str, list[str]]:
+    """Map stacked experts to the names of their gate, up and down projections in checkpoints."""
+    converters = [c for c in get_model_conversion_mapping(model) if _stacks(c)]
+    offered = [
+        (c, p.replace("\\", "").split(".")[-2]) for c in converters for p in c.source_patterns
     ]
+    found = {}
+
+    for name, module in model.named_modules():
+        if hasattr(module, "gate_up_proj"):
+            targets = [(c.rename_source_key(f"{name}.0.{p}.weight")[0], p) for c, p in offered]
+            ends = f"{name}.gate_up_proj", f"{name}.down_proj"
+            parts = list(dict.fromkeys(p for end in ends for target, p in targets if target == end))
+
+            if len(parts) == 3:
+                found[name] = parts
+
+    return found
+
+
+def _stacks(converter: Any) -> bool:
+    steps = [(type(op), getattr(op, "dim", None)) for op in getattr(converter, "operations", ())]
     stack, join = (core.MergeModulelist, 0), (core.Concatenate, 1)
 
-    return steps in ([stack], [stack, join]) and route.target.endswith("_proj")
+    return steps in ([stack], [stack, join]) and "_proj" in converter.target_patterns[0]
 
 
-def _fits(module: Any) -> bool:
-    """Say whether a module has transformers' experts interface, in its plainest form."""
+def fits(module: Any, ends: tuple[str, ...] = ("",)) -> bool:
+    """Say whether a module has transformers' experts interface, in its plainest form.
+
+    Args:
+        ends: What follows a weight's name in the names of its parameters.
+    """
     unusual = ("has_bias", "is_transposed", "has_post_expert_norm")
     names = {name for name, _ in module.named_parameters()}
+    inner = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
 
     return (
         getattr(module, "is_concatenated", False)
         and not any(getattr(module, flag, False) for flag in unusual)
-        and names == {"gate_up_proj" if module.has_gate else "up_proj", "down_proj"}
+        and names == {weight + end for weight in (inner, "down_proj") for end in ends}
     )
 
 
@@ -84,6 +96,7 @@ class LoopedExperts(torch.nn.ModuleList):
         self.inner, self.outer = inner, outer
         self.activate = fused._apply_gate if fused.has_gate else fused.act_fn
         fused._parameters.clear()
+        vars(self)["shell"] = fused  # As a submodule, it would be counted among the experts.
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor

@@ -58,8 +58,11 @@ class Router:
             name, [], self._converters, self._prefix, self.state
         )
 
-        if target not in self.state and name in self.state:
-            return Route(name, None, None)
+        if target not in self.state:
+            direct = core.rename_source_key(name, [], [], self._prefix, self.state)[0]
+
+            if direct in self.state:
+                return Route(direct, None, None)
 
         return Route(target, self._owners.get(pattern), pattern)
 

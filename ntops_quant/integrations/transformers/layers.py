@@ -10,7 +10,8 @@ import ntops_quant
 from ntops_quant import nn
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
-QUANTIZED = (nn.Fp8Linear, nn.Mxfp4Linear, nn.Mxfp4Experts)
+FP8, INT4 = (nn.Fp8Linear, nn.Fp8Experts), (nn.Int4Linear, nn.Int4Experts)
+QUANTIZED = (*FP8, *INT4, nn.Mxfp4Linear, nn.Mxfp4Experts)
 
 Codes = tuple[torch.Tensor, torch.Tensor]
 
@@ -27,13 +28,16 @@ def matrix(module: Any) -> torch.Tensor:
     return module.weight.T if isinstance(module, Conv1D) else module.weight
 
 
-def quantize(module: Any, fmt: str) -> torch.nn.Module:
+def quantize(module: Any, fmt: str, group_size: int) -> torch.nn.Module:
     if is_gpt_oss_experts(module):
         weights = (getattr(module, part).mT for part in PROJECTIONS)
 
         return mxfp4(module, [ntops_quant.mxfp4_quant(w, scale_mode="even") for w in weights])
 
     linear: Any = types.SimpleNamespace(weight=matrix(module), bias=module.bias)
+
+    if fmt == "int4":
+        return nn.Int4Linear.from_linear(linear, group_size)
 
     return (nn.Fp8Linear if fmt == "fp8" else nn.Mxfp4Linear).from_linear(linear)
 

@@ -10,7 +10,7 @@ import transformers
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils import find_adapter_config_file
 
-from ntops_quant.integrations.transformers import conversion, quantizer, saving
+from ntops_quant.integrations.transformers import conversion, quantizer, saving, stored_int4
 
 _HUB = (
     "cache_dir",
@@ -32,20 +32,22 @@ def from_pretrained(
     *,
     quantize: str | None = None,
     skip: Sequence[str] = conversion.SKIP,
+    group_size: int | None = None,
     dequantize: bool = False,
     model_class: Any = transformers.AutoModelForCausalLM,
     **options: Any,
 ) -> Any:
-    """Load a model and `convert` it, with `quantize` and `skip`. `options` go to transformers.
+    """Load a model and `convert` it, with `quantize`, `skip` and `group_size`.
 
-    FP8 and MXFP4 weights stay as they are stored, where transformers alone might dequantize or
+    FP8, MXFP4 and INT4 weights keep their codes, where transformers alone might dequantize or
     swizzle them. The tensors decide which layers those are, and the configuration need not agree.
+    `options` go to transformers.
 
     Args:
         dequantize: Load them as plain weights, as that option of a `quantization_config` also does.
         model_class: One of transformers' model classes or auto classes.
     """
-    conversion.check_format(quantize)
+    conversion.check_format(quantize, group_size)
     asked = saving.as_dict(options.get("quantization_config"))
     dequantize = dequantize or asked.get("dequantize", False)
     loaded = None
@@ -56,7 +58,7 @@ def from_pretrained(
         found = (getattr(holder, "quantization_config", None) for holder in holders)
         declared = saving.as_dict(next(filter(None, found), None))
 
-        if _is_ours(declared) and _is_ours(asked):
+        if _is_ours(declared) and _is_ours(asked) and not _asks_for_a_library(asked):
             for holder in holders:
                 vars(holder).pop("quantization_config", None)
 
@@ -69,14 +71,17 @@ def from_pretrained(
                 spared = asked.get("modules_to_not_convert") or ()
                 quantize, skip = quantize or "fp8", [*conversion.patterns(skip), *spared]
         elif dequantize and not asked:
-            raise ValueError(f"`dequantize` needs FP8 or MXFP4; got {declared['quant_method']!r}.")
+            raise ValueError(f"`dequantize` needs FP8, MXFP4 or INT4; got {declared!r}.")
 
     if loaded is None:
         loaded = model_class.from_pretrained(name, **options)
 
     # With `output_loading_info`, the model is the first of two results.
     conversion.convert(
-        loaded[0] if isinstance(loaded, tuple) else loaded, quantize=quantize, skip=skip
+        loaded[0] if isinstance(loaded, tuple) else loaded,
+        quantize=quantize,
+        skip=skip,
+        group_size=group_size,
     )
 
     return loaded
@@ -105,7 +110,7 @@ def _with_config(name: Any, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_ours(config: dict[str, Any]) -> bool:
-    """Say whether a `quantization_config` allows no more than FP8 or MXFP4 codes with scales."""
+    """Say whether a `quantization_config` allows only codes and scales that we can read."""
     written = config.get("quant_method")
     method = written.strip().lower() if isinstance(written, str) else written
 
@@ -116,7 +121,16 @@ def _is_ours(config: dict[str, Any]) -> bool:
     if method == "compressed-tensors":
         extras = config.get("transform_config") or config.get("sparsity_config")
 
-        return config.get("format") == "float-quantized" and not extras
+        groups = (config.get("config_groups") or {}).values()
+        readable = config.get("format") == "float-quantized" or (
+            config.get("format") in ("pack-quantized", "mxfp4-pack-quantized")
+            and all(map(_has_4_bit_weights_alone, groups))
+        )
+
+        return readable and not extras
+
+    if stored_int4.is_declared(config):
+        return True
 
     if method == "modelopt" and str(config.get("quant_algo")).startswith("FP8"):
         return True
@@ -131,6 +145,15 @@ def _is_ours(config: dict[str, Any]) -> bool:
         )
 
     return False
+
+
+def _has_4_bit_weights_alone(group: dict[str, Any]) -> bool:
+    return (group.get("weights") or {}).get("num_bits") == 4 and not group.get("input_activations")
+
+
+def _asks_for_a_library(asked: dict[str, Any]) -> bool:
+    """A caller's own GPTQ, AWQ or compressed-tensors configuration asks for that library."""
+    return stored_int4.is_declared(asked) or "pack-quantized" in str(asked.get("format"))
 
 
 def _asks_for_block_fp8(asked: dict[str, Any]) -> bool:

@@ -7,7 +7,7 @@ import torch
 from transformers import modeling_utils
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
-from ntops_quant.integrations.transformers import experts, report, rules, saving, skeleton
+from ntops_quant.integrations.transformers import experts, grouped, report, rules, saving, skeleton
 
 _LOGGER = logging.getLogger("ntops_quant")
 
@@ -72,6 +72,7 @@ class Quantizer(HfQuantizer):
         plan = self.__dict__.pop("_plan")
         plan.finish()
         report.decoded(plan.decoded)
+        report.looped(grouped.fuse(model))
 
         if self.declare(model) is None:
             del model.hf_quantizer

@@ -29,6 +29,11 @@ def decoded(reasons: dict[str, str]) -> None:
         _LOGGER.log(level, "ntops_quant dequantizes %s: %s.", _brief(names), reason)
 
 
+def looped(reasons: dict[str, str]) -> None:
+    for reason, names in _grouped(reasons).items():
+        _LOGGER.warning("ntops_quant runs %s one at a time, slowly: %s.", _brief(names), reason)
+
+
 def unmatched(patterns: list[str]) -> None:
     if patterns:
         _LOGGER.warning("`skip` matches no module with %s.", ", ".join(map(repr, patterns)))

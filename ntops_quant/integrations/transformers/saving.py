@@ -8,7 +8,7 @@ import transformers
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ntops_quant import nn
-from ntops_quant.integrations.transformers import keys, layers, stored
+from ntops_quant.integrations.transformers import grouped, keys, layers, stored
 
 METHOD = "ntops_quant"
 
@@ -21,10 +21,17 @@ _FUSED = (
 
 
 class Config(QuantizationConfigMixin):
-    """For a model that neither transformers' FP8 format nor its MXFP4 format can hold."""
+    """For a model that none of transformers' formats can hold."""
 
     def __init__(self, **settings: Any) -> None:
         self.__dict__.update(settings, quant_method=METHOD)
+
+
+class CompressedConfig(Config):
+    """compressed-tensors' configuration. transformers' class for it needs that library."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.__dict__.update(settings, quant_method="compressed-tensors")
 
 
 def as_dict(config: Any) -> dict[str, Any]:
@@ -70,16 +77,17 @@ def _takes_pow2(ue8m0: bool, scale: torch.Tensor) -> bool:
 def describe(model: Any) -> tuple[Any, str | None]:
     """Return the configuration for the layers that a model has now, and any warning about it."""
     ours = {name: m for name, m in model.named_modules() if isinstance(m, layers.QUANTIZED)}
-    fp8 = {name: m for name, m in ours.items() if isinstance(m, nn.Fp8Linear)}
+    fp8 = {name: m for name, m in ours.items() if isinstance(m, layers.FP8)}
 
     if not ours:
         return None, None
 
     if reason := _unusual(model, ours):
         settings = {
-            name: {"block": list(m.block), "pow2_scale": m.pow2_scale}
+            stored_name: {"block": list(m.block), "pow2_scale": m.pow2_scale}
             for name, m in fp8.items()
-            if tuple(m.block) != (128, 128) or m.pow2_scale or m.weight_scale_inv.itemsize == 1
+            if tuple(m.block) != (128, 128) or m.pow2_scale or _tensors(m)[1].itemsize == 1
+            for stored_name in _stored_names(model, name)
         }
 
         return Config(layers=settings), (
@@ -91,12 +99,15 @@ def describe(model: Any) -> tuple[Any, str | None]:
     plain = _plain(model) + (["lm_head"] if model.base_model is model else [])
     names = list(dict.fromkeys(plain + keys.saved_names(model, plain)))
 
+    if isinstance(next(iter(ours.values())), layers.INT4):
+        return _compressed(model, ours, names), _split(ours, plain) or _beyond_vllm(ours)
+
     if not fp8:
         return transformers.Mxfp4Config(modules_to_not_convert=names), None
 
     first = next(iter(fp8.values()))
     config = transformers.FineGrainedFP8Config(
-        activation_scheme="dynamic" if first.activation_scale is None else "static",
+        activation_scheme="static" if _is_static(first) else "dynamic",
         weight_block_size=None if first.block == (-1, -1) else first.block,
         modules_to_not_convert=names,
         scale_fmt="ue8m0" if first.pow2_scale else "float",
@@ -105,13 +116,86 @@ def describe(model: Any) -> tuple[Any, str | None]:
     return config, _ragged(fp8) or _split(fp8, plain)
 
 
+def _compressed(model: Any, ours: dict[str, Any], plain: list[str]) -> CompressedConfig:
+    weights, head = _int4_weights(ours), model.get_output_embeddings()
+    size = _group_size(weights)
+    scheme = {"num_bits": 4, "type": "int", "symmetric": weights[0].zeros is None, "dynamic": False}
+    scheme |= {"strategy": "channel"} if size == -1 else {"strategy": "group", "group_size": size}
+
+    # To vLLM, the head is no `Linear`, and it asks for a layer's experts by their projections.
+    targets = ["Linear", *keys.saved_names(model, [n for n, m in ours.items() if m is head])]
+    ignore = [rf"re:{re.escape(n)}(\..*)?$" if n.endswith(".experts") else n for n in plain]
+
+    return CompressedConfig(
+        format="pack-quantized",
+        quantization_status="compressed",
+        config_groups={"group_0": {"targets": targets, "weights": scheme}},
+        ignore=ignore,
+    )
+
+
+def _int4_weights(ours: dict[str, Any]) -> list[Any]:
+    return [weight for m in ours.values() if isinstance(m, layers.INT4) for weight in m.children()]
+
+
+def _group_size(weights: list[Any]) -> int | None:
+    """Return the one size that describes all of these weights, with -1 for whole rows."""
+    sizes = {weight.group_size for weight in weights}
+
+    if len(sizes) == 1 and sizes <= {32, 64, 128}:
+        return sizes.pop()
+
+    if all(weight.group_size == weight.shape[-1] for weight in weights):
+        return -1
+
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def _beyond_vllm(ours: dict[str, Any]) -> str | None:
+    weights = _int4_weights(ours)
+    size, stacked = _group_size(weights), any(len(weight.shape) == 3 for weight in weights)
+
+    if size not in (32, 64, 128, -1):
+        return f"vLLM may refuse this checkpoint: its kernels take no groups of {size}."
+
+    if stacked and (size == -1 or weights[0].zeros is not None):
+        return "vLLM may refuse this checkpoint: its experts have zero points or a scale a row."
+
+    return None
+
+
+def _tensors(module: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return an FP8 layer's codes and scales, of which the down projection's stand for experts."""
+    name = "down_proj" if isinstance(module, nn.Fp8Experts) else "weight"
+
+    return getattr(module, name), getattr(module, f"{name}_scale_inv")
+
+
+def _is_static(module: Any) -> bool:
+    return getattr(module, "activation_scale", None) is not None
+
+
+def _stored_names(model: Any, name: str) -> list[str]:
+    path = name.rpartition(".")[0]
+
+    if isinstance(parent := model.get_submodule(path), grouped.GroupedExperts):
+        return [f"{path}.{projection}" for projection in parent.projections]
+
+    return [name]
+
+
 def _unusual(model: Any, ours: dict[str, Any]) -> str | None:
-    """Say why neither of transformers' formats can describe these layers."""
+    """Say why none of transformers' formats can describe these layers."""
     forms = {_form(module): name for name, module in reversed(ours.items())}
     experts = {name: m for name, m in model.named_modules() if name.endswith(".experts")}
 
     if len(forms) > 1:
         return "`{}` and `{}` are quantized in different ways".format(*forms.values())
+
+    if (weights := _int4_weights(ours)) and (
+        _group_size(weights) is None or len({weight.zeros is None for weight in weights}) > 1
+    ):
+        return "its INT4 layers differ in their groups or in having zero points"
 
     for name, module in ours.items():
         kind = getattr(module, "replaced_class", "Linear")
@@ -119,17 +203,22 @@ def _unusual(model: Any, ours: dict[str, Any]) -> str | None:
         if isinstance(module, nn.Mxfp4Linear):
             return f"`{name}` is a linear layer in MXFP4"
 
-        if isinstance(module, nn.Fp8Linear):
-            if kind not in ("Linear", "FP8Linear"):
-                return f"`{name}` stands for a `{kind}`"
+        if isinstance(module, nn.Mxfp4Experts) and module.activation != "swigluoai":
+            return f"`{name}` has MXFP4 experts that are not gpt-oss's"
 
-            if module.weight.dtype != torch.float8_e4m3fn:
-                return f"`{name}` holds {module.weight.dtype}"
+        if isinstance(module, torch.nn.Linear) and kind not in ("Linear", "FP8Linear"):
+            return f"`{name}` stands for a `{kind}`"
+
+        if isinstance(module, layers.FP8):
+            codes, scale = _tensors(module)
+
+            if codes.dtype != torch.float8_e4m3fn:
+                return f"`{name}` holds {codes.dtype}"
 
             if -1 in module.block and module.block != (-1, -1):
                 return f"`{name}` has blocks of {module.block}"
 
-            if module.pow2_scale != _takes_pow2(module.pow2_scale, module.weight_scale_inv):
+            if module.pow2_scale != _takes_pow2(module.pow2_scale, scale):
                 return f"`{name}` has power-of-two scales for only one of its weight and its inputs"
 
     for name, module in experts.items():
@@ -144,8 +233,11 @@ def _unusual(model: Any, ours: dict[str, Any]) -> str | None:
 
 
 def _form(module: Any) -> tuple[Any, ...]:
-    if isinstance(module, nn.Fp8Linear):
-        return tuple(module.block), module.pow2_scale, module.activation_scale is None
+    if isinstance(module, layers.FP8):
+        return tuple(module.block), module.pow2_scale, _is_static(module)
+
+    if isinstance(module, layers.INT4):
+        return ("int4",)
 
     return ("experts",) if isinstance(module, nn.Mxfp4Experts) else ("linear",)
 
@@ -159,30 +251,36 @@ def _plain(model: Any) -> list[str]:
         if name.endswith(".experts") or not module._modules:
             sizes = {tensor.itemsize for tensor in module.parameters() if tensor.ndim > 1}
 
-            if sizes and 1 not in sizes and not isinstance(module, layers.QUANTIZED):
+            if (
+                sizes
+                and 1 not in sizes
+                and not any(isinstance(m, layers.QUANTIZED) for m in module.modules())
+            ):
                 names.append(name)
 
     return names
 
 
-def _ragged(fp8: dict[str, nn.Fp8Linear]) -> str | None:
+def _ragged(fp8: dict[str, Any]) -> str | None:
     for name, layer in fp8.items():
-        if any(length % size for length, size in zip(layer.weight.shape, layer.block, strict=True)):
+        shape = tuple(_tensors(layer)[0].shape[-2:])
+
+        if any(length % size for length, size in zip(shape, layer.block, strict=True)):
             return (
                 f"transformers alone may misread this checkpoint, and vLLM may refuse it: `{name}`"
-                f" has the shape {tuple(layer.weight.shape)}, which blocks of {layer.block} do not"
+                f" has the shape {shape}, which blocks of {layer.block} do not"
                 f" divide. `{__package__}.from_pretrained` loads it."
             )
 
     return None
 
 
-def _split(fp8: dict[str, nn.Fp8Linear], plain: list[str]) -> str | None:
+def _split(ours: dict[str, Any], plain: list[str]) -> str | None:
     for name in plain:
         parent, _, last = name.rpartition(".")
         siblings = (f"{parent}.{part}" for parts in _FUSED if last in parts for part in parts)
 
-        if other := next((sibling for sibling in siblings if sibling in fp8), None):
+        if other := next((sibling for sibling in siblings if sibling in ours), None):
             return f"vLLM cannot load this checkpoint: it fuses the plain `{name}` with `{other}`."
 
     return None

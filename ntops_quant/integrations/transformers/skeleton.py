@@ -15,9 +15,19 @@ from transformers import core_model_loading as core
 from transformers.pytorch_utils import Conv1D
 
 from ntops_quant import nn
-from ntops_quant.integrations.transformers import experts, keys, layers, rules, saving, stored
+from ntops_quant.integrations.transformers import (
+    experts,
+    grouped,
+    keys,
+    layers,
+    rules,
+    saving,
+    stored,
+    stored_int4,
+)
 
 _UNUSED = "scale_of_a_decoded_weight"
+_HELD = ("blocks", "scales", "zeros")
 
 
 class Skeleton:
@@ -42,10 +52,11 @@ class Skeleton:
             named,
             router.expects,
             lambda key: saving.declared_block(declared, key.rpartition(".")[0]),
-        )
+        ) + stored_int4.find(named, router.expects, declared)
 
         self.decoded: dict[str, str] = {}  # The reason, by the module's name.
-        self._packed: list[str] = []
+        self._packed: dict[str, Any] = {}  # The first weight of each module that is packed later.
+        self._stacked: list[str] = []
         self._table: dict[str, str] = {}
         self._functions: dict[str, keys.Function] = {}
         self._decoders: dict[str, keys.Function] = {}
@@ -55,10 +66,10 @@ class Skeleton:
         plain = {weight.keys[0]: weight.name for weight in self.weights}
         names = [plain.get(name, name) for name in self.sources]
 
-        if not refusal and (
-            gone := experts.loop(self.model, self._routes(names), {*plain.values()})
-        ):
-            self.conversions = [c for c in self.conversions if c not in gone]
+        looped = [] if refusal else experts.loop(self.model, self._routes(names), {*plain.values()})
+        self._parts = experts.stored_parts(self.model)
+
+        if looped:
             self.router = keys.Router(self.model, self.conversions)
 
         limits, groups = rules.Rules(self.model), collections.defaultdict(list)
@@ -75,41 +86,47 @@ class Skeleton:
 
                 for weight, flip in zip(group, flips, strict=True):
                     self._decode(weight, flip)
-            elif group[0].fmt == "fp8":
+            elif group[0].fmt != "fp8":
+                self._hold_packed(name, group)
+            elif len(group) == 1:
                 self._hold_fp8(name, group[0])
             else:
-                self._hold_mxfp4(name, group)
+                self._hold_fp8_experts(name, group)
+
+        # Only the first converter that matches runs, so this keeps the stacking ones off.
+        for name in looped:
+            for key in self.model.get_submodule(name).state_dict(prefix=f"{name}."):
+                self._functions.setdefault(key, _unchanged)
 
         self.model._keys_to_ignore_on_load_unexpected |= {_UNUSED}
-        self._loading = [self._decoding(c, self._routes(names)) for c in self.conversions]
+        routes = self._routes(names)
+        self._loading = [self._decoding(c, routes) for c in self.conversions]
 
         return [keys.Single(self._functions), *self._loading, keys.Rename(self._table)]
 
     def finish(self) -> None:
-        """Pack the MXFP4 weights one layer at a time, so that only one is ever held twice."""
-        for name in self._packed:
+        """Pack the 4-bit weights one layer at a time, so that only one is ever held twice."""
+        for name, weight in self._packed.items():
             module = self.model.get_submodule(name)
-            linear = not layers.is_gpt_oss_experts(module)
-            codes = []
 
-            for part in ("weight",) if linear else layers.PROJECTIONS:
-                blocks, scales = (
-                    getattr(module, f"{part}_{end}").data for end in ("blocks", "scales")
-                )
-                lifted = (blocks[None], scales[None]) if scales.ndim == 2 else (blocks, scales)
-                codes.append((lifted[0].view(torch.uint8), lifted[1]))
-
-            if blocks.is_meta:
+            if any(tensor.is_meta for tensor in module.parameters()):
                 raise ValueError(
-                    f"`{name}` must have its MXFP4 weights in memory; got an offloaded layer."
-                    " Change `device_map`, or load with `dequantize=True`."
+                    f"`{name}` must have its {weight.fmt.upper()} weights in memory; got an"
+                    " offloaded layer. Change `device_map`, or load with `dequantize=True`."
                 )
 
-            layers.replace(self.model, name, layers.mxfp4(module, codes))
+            layers.replace(self.model, name, _packed(module, weight))
 
         for module in self.model.modules():
-            if isinstance(module, nn.Fp8Linear):
+            if isinstance(module, layers.FP8):
                 module.requires_grad_(False)
+
+        for name in self._stacked:
+            layer = self.model.get_submodule(name)
+
+            # accelerate finds offloaded tensors by their names.
+            if not layer.down_proj.is_meta:
+                self.model.set_submodule(name, grouped.GroupedExperts(layer, self._parts[name]))
 
         # These are undone when the model is saved. Ours are not, so scales get their usual names.
         pairs = zip(self.conversions, self._loading, strict=True)
@@ -132,7 +149,7 @@ class Skeleton:
 
         if isinstance(module, Conv1D):
             ours = self.declared.get("quant_method", saving.METHOD) == saving.METHOD
-            flips = ours if shape == flipped else flipped == wanted
+            flips = weight.fmt == "int4" or (ours if shape == flipped else flipped == wanted)
         else:
             transposed = layers.is_gpt_oss_experts(module) or getattr(
                 module, "is_transposed", False
@@ -155,11 +172,24 @@ class Skeleton:
         if layers.is_gpt_oss_experts(module) and flips == [True, True]:
             return None
 
+        if name in self._parts and experts.fits(module) and [w.fmt for w in group] == ["fp8"] * 2:
+            return _stacked_obstacle(module, group)
+
         if not isinstance(module, rules.LINEARS) or isinstance(module, Conv1D) != flips[0]:
             return f"no layer of ours stands for `{type(module).__name__}` in this layout"
 
         if weight.fmt == "fp8" and weight.tensors[0].dtype not in rules.FP8:
             return f"no kernel reads {weight.tensors[0].dtype}"
+
+        if isinstance(weight, stored_int4.Weight):
+            if weight.g_idx is not None:
+                raise ValueError(
+                    f"`{name}` was quantized with act-order (`desc_act`, or `actorder` by group),"
+                    " which the INT4 kernels do not support. Load it with `dequantize=True`."
+                )
+
+            if weight.kernel_group is None:
+                return f"no kernel takes groups of {weight.block[1]} in rows of {weight.shape[1]}"
 
         return limits.obstacle(name)
 
@@ -188,7 +218,7 @@ class Skeleton:
             return conversion
 
         for name, route in mine.items():
-            functions[route.target, route.pattern].append(self._decoders.get(name, lambda t: t))
+            functions[route.target, route.pattern].append(self._decoders.get(name, _unchanged))
 
         twin = copy.deepcopy(conversion)
         twin.operations = [keys.Apply(functions), *twin.operations]
@@ -218,9 +248,23 @@ class Skeleton:
         if layer.weight_scale_inv.shape != scale.shape:
             self._functions[f"{name}.weight_scale_inv"] = weight.grid
 
-    def _hold_mxfp4(self, name: str, group: list[stored.Weight]) -> None:
+    def _hold_fp8_experts(self, name: str, group: list[stored.Weight]) -> None:
+        down, gate_up = sorted(group, key=lambda weight: weight.name)
+        layer = nn.Fp8Experts(
+            *(weight.tensors[index].to("meta") for index in (0, 1) for weight in (gate_up, down)),
+            block=down.block,
+            pow2_scale=saving.declared_pow2(self.declared, name, down.tensors[1]),
+            **grouped.activation(self.model.get_submodule(name)) or {},
+        )
+        layers.replace(self.model, name, layer)
+        self._stacked.append(name)
+
+        for weight, part in zip((gate_up, down), layers.PROJECTIONS, strict=True):
+            self._send(weight.keys[1], f"{name}.{part}_scale_inv")
+
+    def _hold_packed(self, name: str, group: list[stored.Weight]) -> None:
         module = self.model.get_submodule(name)
-        self._packed.append(name)
+        self._packed[name] = group[0]
 
         for weight in group:
             part = self.router.route(weight.name).target.rpartition(".")[2]
@@ -230,15 +274,53 @@ class Skeleton:
             setattr(module, part, torch.empty(0, 0))
             getattr(module, part)._is_hf_initialized = True
 
-            for key, tensor, end in zip(
-                weight.keys, weight.tensors, ("blocks", "scales"), strict=False
-            ):
+            for key in weight.keys:
+                self._send(key, _UNUSED)
+
+            ends = _HELD[: 3 if weight.fmt == "int4" else 2]
+
+            for key, tensor, end in zip(weight.keys, weight.tensors, ends, strict=False):
                 setattr(module, f"{part}_{end}", torch.nn.Parameter(tensor.to("meta"), False))
                 self._send(key, f"{name}.{part}_{end}")
 
 
+def _stacked_obstacle(module: Any, group: list[stored.Weight]) -> str | None:
+    first, second = group
+
+    if first.block != second.block or any(
+        w.tensors[2:] or w.tensors[0].dtype not in rules.FP8 for w in group
+    ):
+        return "no grouped kernel takes these scales and codes"
+
+    if grouped.activation(module) is None:
+        return grouped.UNKNOWN_ACTIVATION
+
+    return grouped.fp8_obstacle(first.block, module.down_proj.shape[2])
+
+
+def _packed(module: Any, weight: stored.Weight) -> torch.nn.Module:
+    """Return the layer for the tensors that `_hold_packed` has had loaded into `module`."""
+    if isinstance(weight, stored_int4.Weight):
+        tensors = [getattr(module, f"weight_{end}").data for end in _HELD[: len(weight.tensors)]]
+
+        return nn.Int4Linear(weight.pack(tensors), module.bias)
+
+    codes = []
+
+    for part in layers.PROJECTIONS if layers.is_gpt_oss_experts(module) else ("weight",):
+        blocks, scales = (getattr(module, f"{part}_{end}").data for end in _HELD[:2])
+        lifted = (blocks[None], scales[None]) if scales.ndim == 2 else (blocks, scales)
+        codes.append((lifted[0].view(torch.uint8), lifted[1]))
+
+    return layers.mxfp4(module, codes)
+
+
+def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
 def _decoded(weight: stored.Weight, flip: bool, codes: torch.Tensor) -> torch.Tensor:
-    """The loader has cast `codes` to the parameter's dtype, which holds each of them exactly."""
+    """The loader has cast `codes` to the parameter's dtype, which holds any byte exactly."""
     values = weight.decode(codes).view(weight.plain_shape).to(codes.dtype)
 
     return values.mT.contiguous() if flip else values

@@ -11,7 +11,21 @@ from ntops_quant.torch import checks, scales
 # What follows a layer's name in the names of its scales.
 _SCALES = ("weight_scale_inv", "weight_scale", "scale", "scale_weight", "qscale_weight")
 _INPUT_SCALES = ("activation_scale", "input_scale", "scale_input", "qscale_act")
-COMPANIONS = (*_SCALES, *_INPUT_SCALES, "weight_blocks", "weight_scales")
+
+# INT4's codes, scales, zero points and groups of the columns. AWQ has GPTQ's names.
+GPTQ_KEYS = ("qweight", "scales", "qzeros", "g_idx")
+COMPRESSED_KEYS = tuple(
+    f"weight_{end}" for end in ("packed", "scale", "zero_point", "g_idx", "shape")
+)
+
+COMPANIONS = (
+    *_SCALES,
+    *_INPUT_SCALES,
+    "weight_blocks",
+    "weight_scales",
+    *GPTQ_KEYS,
+    *COMPRESSED_KEYS,
+)
 
 _BLOCKS = ((128, 128), (-1, -1), (1, -1), (1, 128), (1, 32), (64, 64), (32, 32), (256, 256))
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -75,7 +89,7 @@ def find(
     expected: Callable[[str], bool],
     declared: Callable[[str], Any],
 ) -> list[Weight]:
-    """Pair each tensor of codes with its scales, and refuse either without the other.
+    """Pair each tensor of FP8 or MXFP4 codes with its scales, and refuse either alone.
 
     Args:
         expected: Says whether the plain model has a place for a key.
@@ -84,12 +98,13 @@ def find(
     found = []
 
     for key, tensor in tensors.items():
-        name = key if expected(key) else key.removesuffix("_blocks")
+        end = "_packed" if key.endswith("_packed") and tensor.dtype != torch.int32 else "_blocks"
+        name = key if expected(key) else key.removesuffix(end)
 
         if not expected(name):
             continue
 
-        usual = _companions(name, blocks=name != key)
+        usual = _companions(name, blocks=key == f"{name}_blocks")
         scale, static = ([k for k in some if k in tensors and not expected(k)] for some in usual)
         coded = name != key or (tensor.is_floating_point() and tensor.itemsize == 1)
         scaled = any(tensor.itemsize == 1 or "weight_scale" in k for k in scale)
