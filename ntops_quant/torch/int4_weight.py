@@ -54,6 +54,11 @@ class Int4Weight(torch.nn.Module):
         return self.words.device
 
     @property
+    def dtype(self) -> torch.dtype:
+        """That of the packed codes."""
+        return self.words.dtype
+
+    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.buffers())
 
