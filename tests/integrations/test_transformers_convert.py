@@ -271,7 +271,7 @@ def test_what_cannot_be_converted(caplog):
     model = small("Llama", intermediate_size=48)
     model.model.layers[0].mlp.up_proj.float()
 
-    with pytest.raises(ValueError, match="`quantize` must be None, 'fp8', .* got 'int8'"):
+    with pytest.raises(ValueError, match=r"`quantize` must be None, 'fp8', .* got 'int8'"):
         convert(model, quantize="int8")
 
     with pytest.raises(TypeError, match=r"up_proj` must be in bf16 or fp16"):

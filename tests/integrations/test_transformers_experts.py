@@ -1,7 +1,6 @@
 """Experts on the grouped kernels: their activations, their keys, and what has to loop."""
 
 import copy
-import pickle
 import types
 
 import pytest
@@ -82,13 +81,14 @@ def test_experts_that_no_kernel_takes_loop(changes, block, reason, tmp_path, cap
 
 
 @pytest.mark.parametrize("quantize", FORMATS)
-def test_state_dicts_and_pickles(quantize):
+def test_state_dicts_and_pickles(quantize, tmp_path):
     ours, other = (convert(small("Qwen3Moe"), quantize=quantize) for _ in range(2))
     state = ours.state_dict()
     other.load_state_dict(state)
+    torch.save(ours, tmp_path / "model.pt")
 
     assert torch.equal(logits(other), logits(ours))
-    assert torch.equal(logits(pickle.loads(pickle.dumps(ours))), logits(ours))
+    assert torch.equal(logits(torch.load(tmp_path / "model.pt", weights_only=False)), logits(ours))
 
     with pytest.raises(RuntimeError, match=r"Missing key.*experts\.layer\.down_proj"):
         other.load_state_dict({key: t for key, t in state.items() if ".1.down_proj" not in key})

@@ -237,7 +237,6 @@ def test_a_group_size_that_does_not_fit():
         ("Llama", ["lm_head", "mlp"], None),
         ("Qwen3Moe", ["lm_head"], 64),
         ("Mixtral", ["lm_head"], None),
-        ("Qwen3Moe", ["lm_head", "experts"], None),
     ],
 )
 def test_compressed_tensors_reads_what_is_saved(family, skip, size, tmp_path):

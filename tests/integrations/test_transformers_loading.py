@@ -270,7 +270,9 @@ def test_fp4_experts_and_stacked_fp8_experts(load, tmp_path):
             name = f"{prefix}.{expert}.{part}_proj"
             apart |= {f"{name}.weight": codes.view(torch.int8), f"{name}.scale": scales}
 
-    assert len(names(ours := load(model, apart), nn.Mxfp4Experts)) == 1
+    ours = load(model, apart)
+
+    assert len(names(ours, nn.Mxfp4Experts)) == 1
     assert distance(ours, model) < 0.02
     assert_reloads(ours, tmp_path)
 
@@ -288,7 +290,9 @@ def test_fp4_experts_and_stacked_fp8_experts(load, tmp_path):
         each = [models.fp8_tensors(name, matrix) for matrix in weight]
         stacked |= {key: torch.stack([tensors[key] for tensors in each]) for key in each[0]}
 
-    assert len(names(ours := load(model, stacked), nn.Fp8Experts)) == 1
+    ours = load(model, stacked)
+
+    assert len(names(ours, nn.Fp8Experts)) == 1
     assert distance(ours, model) < 0.1
     assert_reloads(ours, tmp_path)
     models.assert_same_state(load(model, stacked, dequantize=True).state_dict(), model.state_dict())
