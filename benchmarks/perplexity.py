@@ -19,9 +19,13 @@ from benchmarks.harness.case import as_tuple
 from examples import smollm2
 from ntops_quant import reference
 
-_PRODUCTS = ("fp8_linear", "mxfp4_grouped_gemm")
-_CASTS = ("fp8_quant_per_block", "mxfp4_quant", "int4_quant", "int4_dequant")
+_PRODUCTS = ("fp8_linear", "mxfp4_grouped_gemm", "int4_linear")
+_CASTS = ("fp8_quant_per_block", "mxfp4_quant", "int4_quant")
 _CACHE_CASTS = ("fp8_quant_per_token", "fp8_dequant", "e5m6_encode", "e5m6_decode")
+_UNPACK: dict[str, Callable[[Any], Any]] = {
+    "mxfp4_grouped_gemm": ntops_quant.unpack_mxfp4_weight,
+    "int4_linear": functools.partial(ntops_quant.unpack_int4_weight, layout="compressed-tensors"),
+}
 
 # A block has seven layers, so these steps meet each kind once, from the first block to the last.
 _STEP, _SAMPLES, _ROWS = 34, 7, 16
@@ -65,17 +69,19 @@ def _stand_in(name: str, errors: dict[str, list[float]]) -> Any:
     kernel, calls = getattr(ntops_quant, name), itertools.count()
     plain: Callable[..., Any] = getattr(reference, name)
 
-    if name == "mxfp4_grouped_gemm":
-        unpack = functools.cache(lambda weight: ntops_quant.unpack_mxfp4_weight(weight))
+    step = 2 * _STEP + 1 if name == "int4_quant" else _STEP  # A layer casts twice.
+
+    if name in _UNPACK:
+        unpack = functools.cache(_UNPACK[name])
 
         def plain(x: torch.Tensor, weight: Any, **rest: Any) -> torch.Tensor:
-            return reference.mxfp4_grouped_gemm(x, unpack(weight), **rest)
+            return getattr(reference, name)(x, unpack(weight), **rest)
 
     def call(x: torch.Tensor, *arguments: Any, **rest: Any) -> Any:
         if not x.numel():
             return kernel(x, *arguments, **rest)
 
-        if next(calls) in range(0, _STEP * _SAMPLES, _STEP):
+        if next(calls) in range(0, step * _SAMPLES, step):
             some = x[..., :_ROWS, :] if name in _PRODUCTS else x
             error = _error(name, *(side(some, *arguments, **rest) for side in (kernel, plain)))
             errors.setdefault(name, []).append(float(f"{error:.2g}"))

@@ -1,6 +1,6 @@
 """Quantizes SmolLM2 with the casts, and runs it on the kernels: python -m examples.smollm2.
 
-Its hidden size, 576, is no multiple of 128, so every row ends in a short block.
+Its hidden size, 576, is no multiple of 128, so FP8 has short blocks, and INT4 groups of 64.
 """
 
 import argparse
@@ -22,20 +22,6 @@ CACHES = ("bf16", "fp8", "e5m6")
 # Two chapters of Lewis Carroll's "Alice's Adventures in Wonderland" (1865, public domain).
 TEXT = Path(__file__).with_name("alice.txt")
 WINDOW = 1024
-
-
-class Int4Linear(torch.nn.Module):
-    """There is no INT4 GEMM, so each call decodes the weights for Torch's."""
-
-    def __init__(self, linear: torch.nn.Linear) -> None:
-        super().__init__()
-        self.packed, self.scale = map(torch.nn.Buffer, ntops_quant.int4_quant(linear.weight.data))
-        self.bias, self.in_features = linear.bias, linear.in_features
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weight = ntops_quant.int4_dequant(self.packed, self.scale, cols=self.in_features)
-
-        return torch.nn.functional.linear(x, weight, self.bias)
 
 
 class QuantizedCacheLayer(DynamicLayer):
@@ -68,14 +54,7 @@ def load(weights: str, device: str, name: str = MODEL) -> Any:
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     model.to(device)
 
-    if weights in ("fp8", "mxfp4"):
-        convert(model, quantize=weights)
-    elif weights == "int4":
-        for path, module in list(model.model.named_modules()):
-            if isinstance(module, torch.nn.Linear):
-                model.model.set_submodule(path, Int4Linear(module))
-
-    return model
+    return model if weights == "bf16" else convert(model, quantize=weights)
 
 
 def new_cache(model: Any, fmt: str) -> Cache:

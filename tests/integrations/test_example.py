@@ -52,8 +52,8 @@ def test_a_quantized_cache_grows_token_by_token(folder):
 
 
 def test_a_wrong_kernel_stops_the_table(folder, monkeypatch):
-    right = ntops_quant.int4_dequant
-    monkeypatch.setattr(ntops_quant, "int4_dequant", lambda *a, **k: right(*a, **k) * 1.01)
+    right = ntops_quant.int4_linear
+    monkeypatch.setattr(ntops_quant, "int4_linear", lambda *a, **k: right(*a, **k) * 1.01)
 
-    with perplexity.references(), pytest.raises(RuntimeError, match="`int4_dequant` differs"):
+    with perplexity.references(), pytest.raises(RuntimeError, match="`int4_linear` differs"):
         measure(folder, "int4", "bf16")
