@@ -185,6 +185,17 @@ def test_what_would_be_misread_is_refused(layout, settings, changes, message, lo
         load(model, {k: v for k, v in state.items() if v is not None}, config | settings)
 
 
+def test_experts_without_a_place_are_refused(load):
+    """transformers has no rule for gpt-oss's experts stored apart, and would leave them random."""
+    model = small("GptOss", intermediate_size=128)
+    state = {key: t for key, t in model.state_dict().items() if not key.endswith("_proj")}
+    drawn = tensors(torch.empty(128, 128), "awq", 32, True)
+    state |= {f"model.layers.0.mlp.experts.0.up_proj.{end}": t for end, t in drawn.items()}
+
+    with pytest.raises(ValueError, match="in a layout that `GptOssExperts` does not load"):
+        load(model, state, {"quant_method": "awq"})
+
+
 def test_groups_that_no_kernel_takes_are_dequantized(load, caplog):
     model = small("Llama")
     ours = load(model, *checkpoint(model, "gptq", 16))

@@ -30,6 +30,20 @@ def loop(model: Any, routes: dict[str, keys.Route], quantized: set[str]) -> list
     return names
 
 
+def check_placed(model: Any, tensors: dict[str, torch.Tensor], placed: set[str]) -> None:
+    """Refuse experts' codes for which the model has no place: its own would stay random."""
+    modules = dict(model.named_modules())
+
+    for key, tensor in tensors.items():
+        name, dot, _ = key.partition(".experts.")
+        coded = key.endswith(("_packed", ".qweight")) or tensor.dtype == torch.float8_e4m3fn
+
+        if coded and key not in placed and dot and f"{name}.experts" in modules:
+            kind = type(modules[f"{name}.experts"]).__name__
+
+            raise ValueError(f"`{key}` holds codes in a layout that `{kind}` does not load.")
+
+
 def stored_parts(model: Any) -> dict[str, list[str]]:
     """Map stacked experts to the names of their gate, up and down projections in checkpoints."""
     converters = [c for c in get_model_conversion_mapping(model) if _stacks(c)]

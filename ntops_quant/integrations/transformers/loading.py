@@ -71,7 +71,10 @@ def from_pretrained(
                 spared = asked.get("modules_to_not_convert") or ()
                 quantize, skip = quantize or "fp8", [*conversion.patterns(skip), *spared]
         elif dequantize and not asked:
-            raise ValueError(f"`dequantize` needs FP8, MXFP4 or INT4; got {declared!r}.")
+            raise ValueError(
+                "`dequantize` needs FP8, MXFP4 or INT4 weights in a layout that is read here; got"
+                f" another kind of {declared.get('quant_method')!r}."
+            )
 
     if loaded is None:
         loaded = model_class.from_pretrained(name, **options)

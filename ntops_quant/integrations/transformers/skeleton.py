@@ -54,6 +54,8 @@ class Skeleton:
             lambda key: saving.declared_block(declared, key.rpartition(".")[0]),
         ) + stored_int4.find(named, router.expects, declared)
 
+        experts.check_placed(model, named, {key for weight in self.weights for key in weight.keys})
+
         self.decoded: dict[str, str] = {}  # The reason, by the module's name.
         self._packed: dict[str, Any] = {}  # The first weight of each module that is packed later.
         self._stacked: list[str] = []
