@@ -33,6 +33,9 @@ _STEP, _SAMPLES, _ROWS = 34, 7, 16
 
 def main() -> None:
     parser = options.Parser(prog="python -m benchmarks.perplexity", description=__doc__)
+    parser.add_argument(
+        "--weights", choices=smollm2.WEIGHTS, help="measure only the rows with these weights"
+    )
     options.add_common(parser)
     chosen = options.checked(parser, parser.parse_args())
     results.load_or_exit(chosen.output)
@@ -41,8 +44,9 @@ def main() -> None:
     )
     text, gpu = smollm2.read_text(), torch.cuda.is_available()
     formats = [(weights, "bf16") for weights in smollm2.WEIGHTS]
+    formats += [("bf16", cache) for cache in smollm2.CACHES[1:]]
 
-    for weights, cache in formats + [("bf16", cache) for cache in smollm2.CACHES[1:]]:
+    for weights, cache in (pair for pair in formats if chosen.weights in (None, pair[0])):
         with contextlib.ExitStack() as stack:
             checks = {} if gpu else stack.enter_context(references())
             figures = smollm2.measure(smollm2.load(weights, "cuda" if gpu else "cpu"), cache, text)
