@@ -10,7 +10,7 @@ import torch
 
 import ntops_quant
 from ntops_quant import nn
-from ntops_quant.integrations.transformers import experts, layers
+from ntops_quant.integrations.transformers import experts, layers, rules, stored
 from ntops_quant.nn.int4 import LAYOUT
 from ntops_quant.reference.experts import activate
 
@@ -79,6 +79,21 @@ def fp8_obstacle(block: Sequence[int], inner: int) -> str | None:
         return None
 
     return f"no grouped kernel takes blocks of {tuple(block)} for experts {inner} wide"
+
+
+def stacked_obstacle(module: Any, group: list[stored.Weight]) -> str | None:
+    """Say why `nn.Fp8Experts` cannot hold a checkpoint's two stacked weights."""
+    first, second = group
+
+    if first.block != second.block or any(
+        w.tensors[2:] or w.tensors[0].dtype not in rules.FP8 for w in group
+    ):
+        return "no grouped kernel takes these scales and codes"
+
+    if activation(module) is None:
+        return UNKNOWN_ACTIVATION
+
+    return fp8_obstacle(first.block, module.down_proj.shape[2])
 
 
 def quantize(module: Any, parts: Sequence[str], make: Callable[[Any], Any]) -> GroupedExperts:

@@ -8,8 +8,10 @@ from transformers.pytorch_utils import Conv1D
 
 import ntops_quant
 from ntops_quant import nn
+from ntops_quant.integrations.transformers import stored, stored_int4
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
+HELD = ("blocks", "scales", "zeros")
 FP8, INT4 = (nn.Fp8Linear, nn.Fp8Experts), (nn.Int4Linear, nn.Int4Experts)
 QUANTIZED = (*FP8, *INT4, nn.Mxfp4Linear, nn.Mxfp4Experts)
 
@@ -54,6 +56,23 @@ def mxfp4(module: Any, codes: list[Codes]) -> torch.nn.Module:
     biases = module.gate_up_proj_bias, module.down_proj_bias
 
     return nn.Mxfp4Experts(gate_up, down, *biases, alpha=module.alpha, limit=module.limit)
+
+
+def pack(module: Any, weight: stored.Weight) -> torch.nn.Module:
+    """Return the layer for 4-bit tensors that were loaded into `module`, under `HELD`'s names."""
+    if isinstance(weight, stored_int4.Weight):
+        tensors = [getattr(module, f"weight_{end}").data for end in HELD[: len(weight.tensors)]]
+
+        return nn.Int4Linear(weight.pack(tensors), module.bias)
+
+    codes = []
+
+    for part in PROJECTIONS if is_gpt_oss_experts(module) else ("weight",):
+        blocks, scales = (getattr(module, f"{part}_{end}").data for end in HELD[:2])
+        lifted = (blocks[None], scales[None]) if scales.ndim == 2 else (blocks, scales)
+        codes.append((lifted[0].view(torch.uint8), lifted[1]))
+
+    return mxfp4(module, codes)
 
 
 def adopt(module: Any) -> nn.Fp8Linear:

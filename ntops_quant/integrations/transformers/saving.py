@@ -8,7 +8,7 @@ import transformers
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ntops_quant import nn
-from ntops_quant.integrations.transformers import grouped, keys, layers, stored
+from ntops_quant.integrations.transformers import grouped, keys, layers, saving_int4, stored
 
 METHOD = "ntops_quant"
 
@@ -100,7 +100,9 @@ def describe(model: Any) -> tuple[Any, str | None]:
     names = list(dict.fromkeys(plain + keys.saved_names(model, plain)))
 
     if isinstance(next(iter(ours.values())), layers.INT4):
-        return _compressed(model, ours, names), _split(ours, plain) or _beyond_vllm(ours)
+        compressed = CompressedConfig(**saving_int4.settings(model, ours, names))
+
+        return compressed, _split(ours, plain) or saving_int4.warning(ours)
 
     if not fp8:
         return transformers.Mxfp4Config(modules_to_not_convert=names), None
@@ -114,54 +116,6 @@ def describe(model: Any) -> tuple[Any, str | None]:
     )
 
     return config, _ragged(fp8) or _split(fp8, plain)
-
-
-def _compressed(model: Any, ours: dict[str, Any], plain: list[str]) -> CompressedConfig:
-    weights, head = _int4_weights(ours), model.get_output_embeddings()
-    size = _group_size(weights)
-    scheme = {"num_bits": 4, "type": "int", "symmetric": weights[0].zeros is None, "dynamic": False}
-    scheme |= {"strategy": "channel"} if size == -1 else {"strategy": "group", "group_size": size}
-
-    # To vLLM, the head is no `Linear`, and it asks for a layer's experts by their projections.
-    targets = ["Linear", *keys.saved_names(model, [n for n, m in ours.items() if m is head])]
-    ignore = [rf"re:{re.escape(n)}(\..*)?$" if n.endswith(".experts") else n for n in plain]
-
-    return CompressedConfig(
-        format="pack-quantized",
-        quantization_status="compressed",
-        config_groups={"group_0": {"targets": targets, "weights": scheme}},
-        ignore=ignore,
-    )
-
-
-def _int4_weights(ours: dict[str, Any]) -> list[Any]:
-    return [weight for m in ours.values() if isinstance(m, layers.INT4) for weight in m.children()]
-
-
-def _group_size(weights: list[Any]) -> int | None:
-    """Return the one size that describes all of these weights, with -1 for whole rows."""
-    sizes = {weight.group_size for weight in weights}
-
-    if len(sizes) == 1 and sizes <= {32, 64, 128}:
-        return sizes.pop()
-
-    if all(weight.group_size == weight.shape[-1] for weight in weights):
-        return -1
-
-    return sizes.pop() if len(sizes) == 1 else None
-
-
-def _beyond_vllm(ours: dict[str, Any]) -> str | None:
-    weights = _int4_weights(ours)
-    size, stacked = _group_size(weights), any(len(weight.shape) == 3 for weight in weights)
-
-    if size not in (32, 64, 128, -1):
-        return f"vLLM may refuse this checkpoint: its kernels take no groups of {size}."
-
-    if stacked and (size == -1 or weights[0].zeros is not None):
-        return "vLLM may refuse this checkpoint: its experts have zero points or a scale a row."
-
-    return None
 
 
 def _tensors(module: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -192,9 +146,7 @@ def _unusual(model: Any, ours: dict[str, Any]) -> str | None:
     if len(forms) > 1:
         return "`{}` and `{}` are quantized in different ways".format(*forms.values())
 
-    if (weights := _int4_weights(ours)) and (
-        _group_size(weights) is None or len({weight.zeros is None for weight in weights}) > 1
-    ):
+    if not saving_int4.is_uniform(ours):
         return "its INT4 layers differ in their groups or in having zero points"
 
     for name, module in ours.items():

@@ -27,7 +27,6 @@ from ntops_quant.integrations.transformers import (
 )
 
 _UNUSED = "scale_of_a_decoded_weight"
-_HELD = ("blocks", "scales", "zeros")
 
 
 class Skeleton:
@@ -117,7 +116,7 @@ class Skeleton:
                     " offloaded layer. Change `device_map`, or load with `dequantize=True`."
                 )
 
-            layers.replace(self.model, name, _packed(module, weight))
+            layers.replace(self.model, name, layers.pack(module, weight))
 
         for module in self.model.modules():
             if isinstance(module, layers.FP8):
@@ -175,7 +174,7 @@ class Skeleton:
             return None
 
         if name in self._parts and experts.fits(module) and [w.fmt for w in group] == ["fp8"] * 2:
-            return _stacked_obstacle(module, group)
+            return grouped.stacked_obstacle(module, group)
 
         if not isinstance(module, rules.LINEARS) or isinstance(module, Conv1D) != flips[0]:
             return f"no layer of ours stands for `{type(module).__name__}` in this layout"
@@ -279,42 +278,11 @@ class Skeleton:
             for key in weight.keys:
                 self._send(key, _UNUSED)
 
-            ends = _HELD[: 3 if weight.fmt == "int4" else 2]
+            ends = layers.HELD[: 3 if weight.fmt == "int4" else 2]
 
             for key, tensor, end in zip(weight.keys, weight.tensors, ends, strict=False):
                 setattr(module, f"{part}_{end}", torch.nn.Parameter(tensor.to("meta"), False))
                 self._send(key, f"{name}.{part}_{end}")
-
-
-def _stacked_obstacle(module: Any, group: list[stored.Weight]) -> str | None:
-    first, second = group
-
-    if first.block != second.block or any(
-        w.tensors[2:] or w.tensors[0].dtype not in rules.FP8 for w in group
-    ):
-        return "no grouped kernel takes these scales and codes"
-
-    if grouped.activation(module) is None:
-        return grouped.UNKNOWN_ACTIVATION
-
-    return grouped.fp8_obstacle(first.block, module.down_proj.shape[2])
-
-
-def _packed(module: Any, weight: stored.Weight) -> torch.nn.Module:
-    """Return the layer for the tensors that `_hold_packed` has had loaded into `module`."""
-    if isinstance(weight, stored_int4.Weight):
-        tensors = [getattr(module, f"weight_{end}").data for end in _HELD[: len(weight.tensors)]]
-
-        return nn.Int4Linear(weight.pack(tensors), module.bias)
-
-    codes = []
-
-    for part in layers.PROJECTIONS if layers.is_gpt_oss_experts(module) else ("weight",):
-        blocks, scales = (getattr(module, f"{part}_{end}").data for end in _HELD[:2])
-        lifted = (blocks[None], scales[None]) if scales.ndim == 2 else (blocks, scales)
-        codes.append((lifted[0].view(torch.uint8), lifted[1]))
-
-    return layers.mxfp4(module, codes)
 
 
 def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
