@@ -39,9 +39,8 @@ def main() -> None:
     options.add_common(parser)
     chosen = options.checked(parser, parser.parse_args())
     results.load_or_exit(chosen.output)
-    run = results.begin(
-        machine.identify() | machine.stamp(chosen.commit) | {"model": smollm2.MODEL}
-    )
+    stamp = machine.stamp(chosen.commit)
+    run = results.begin(machine.identify() | stamp | {"model": smollm2.MODEL})
     text, gpu = smollm2.read_text(), torch.cuda.is_available()
     formats = [(weights, "bf16") for weights in smollm2.WEIGHTS]
     formats += [("bf16", cache) for cache in smollm2.CACHES[1:]]
@@ -52,7 +51,7 @@ def main() -> None:
             figures = smollm2.measure(smollm2.load(weights, "cuda" if gpu else "cpu"), cache, text)
 
         row = {"op": f"{weights}, {cache}", "tokens": text.numel(), "checks": checks} | figures
-        run["rows"].append(row | {"by": "kernels" if gpu else "references"})
+        run["rows"].append(row | {"by": "kernels" if gpu else "references"} | stamp)
         results.save(run, chosen.output, "perplexity")
         print(row, flush=True)
 
