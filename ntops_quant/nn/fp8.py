@@ -22,7 +22,7 @@ class _Scaled(torch.nn.Module):
 
             return fn(tensor.view(bits)).view(tensor.dtype)
 
-        bias = self._parameters.get("bias")
+        bias: Any = self._parameters.get("bias")
 
         return super()._apply(lambda t: fn(t) if t is bias else moved(t), recurse)
 

@@ -108,9 +108,9 @@ def quantize(module: Any, parts: Sequence[str], make: Callable[[Any], Any]) -> G
 def adopt(module: Any, parts: Sequence[str]) -> GroupedExperts:
     """Take over the tensors of transformers' `FP8Experts`."""
     tensors = [getattr(module, p + end) for end in ("", "_scale_inv") for p in layers.PROJECTIONS]
-    options = {"block": tuple(module.block_size), "pow2_scale": tensors[2].itemsize == 1}
+    options: Options = {"block": tuple(module.block_size), "pow2_scale": tensors[2].itemsize == 1}
 
-    return GroupedExperts(nn.Fp8Experts(*tensors, **options, **activation(module) or {}), parts)
+    return GroupedExperts(nn.Fp8Experts(*tensors, **options | (activation(module) or {})), parts)
 
 
 def fuse(model: torch.nn.Module) -> dict[str, str]:

@@ -13,7 +13,7 @@ _SCALES = ("weight_scale_inv", "weight_scale", "scale", "scale_weight", "qscale_
 _INPUT_SCALES = ("activation_scale", "input_scale", "scale_input", "qscale_act")
 
 # INT4's codes, scales, zero points and groups of the columns. AWQ has GPTQ's names.
-GPTQ_KEYS = ("qweight", "scales", "qzeros", "g_idx")
+GPTQ_KEYS: tuple[str, ...] = ("qweight", "scales", "qzeros", "g_idx")
 COMPRESSED_KEYS = tuple(
     f"weight_{end}" for end in ("packed", "scale", "zero_point", "g_idx", "shape")
 )
