@@ -1,24 +1,25 @@
 """Runs models in vLLM with and without the plugin, and compares log-probabilities and speed."""
 
-import concurrent.futures
 import contextlib
 import importlib.util
-import re
 import statistics
 import sys
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks import options, report, results
-from benchmarks.engine import side
+from benchmarks.engine import crowd, side
 from benchmarks.engine.models import MODELS
 from benchmarks.harness import machine
 from benchmarks.harness.worker import Worker, WorkerError
 
 SIDES = {"stock": "", "ours": "all"}
+
+_OURS = {"list_tiles", "sum_splits"}.union(*(model.kernels for model in MODELS.values()))
 
 
 def main() -> int:
@@ -35,17 +36,23 @@ def main() -> int:
     logs.mkdir(parents=True, exist_ok=True)
     run = results.begin(machine.identify() | stamp)
     memory = torch.cuda.get_device_properties("cuda").total_memory
+    begin = time.monotonic()
 
     for names in _batches(dict.fromkeys(chosen.model or MODELS), 0.95 * memory / 1e9):
         print(f"== Starting {', '.join(names)}, which takes minutes. Logs: {logs}", flush=True)
 
-        with _engines(names, logs, chosen.timeout) as starts:
-            for name in names:
+        engines = crowd.started({name: _sides(name) for name in names}, logs, chosen.timeout)
+
+        with contextlib.closing(engines):
+            for name, starts in engines:
+                print(f"== {name}, after {time.monotonic() - begin:.0f} s", flush=True)
+
                 try:
-                    workers = {s: starts[name, s].result() for s in _sides(name)}
+                    workers = {s: start.result() for s, start in starts.items()}
                     run["rows"].append(_compare(name, workers, logs) | stamp)
                 except WorkerError as error:
                     run["failures"].append({"op": name, "case": "engine", "reason": str(error)})
+                    print(f"{name} failed: {error}", flush=True)
 
                 results.save(run, chosen.output, "engine")
 
@@ -75,92 +82,73 @@ def _batches(names: Iterable[str], gigabytes: float) -> list[list[str]]:
     return batches
 
 
-@contextlib.contextmanager
-def _engines(
-    names: list[str], logs: Path, timeout: float
-) -> Iterator[dict[tuple[str, str], concurrent.futures.Future[Worker]]]:
-    """Start the engines side by side. Yield how each start ended, by model and side."""
-
-    def start(name: str, s: str) -> Worker:
-        workers[name, s].call(side.start, name, _sides(name)[s], logs / f"{name}-{s}.log")
-
-        return workers[name, s]
-
-    workers = {(name, s): Worker(timeout) for name in names for s in _sides(name)}
-
-    with concurrent.futures.ThreadPoolExecutor(len(workers)) as pool, contextlib.ExitStack() as up:
-        for worker in workers.values():
-            up.callback(worker.close)
-
-        starts = {key: pool.submit(start, *key) for key in workers}
-        concurrent.futures.wait(starts.values())
-
-        yield starts
-
-
 def _compare(name: str, workers: dict[str, Worker], logs: Path) -> dict[str, Any]:
-    choices = workers["stock"].call(side.choices)
+    model, choices = MODELS[name], workers["stock"].call(side.choices)
 
     for worker in workers.values():
         worker.call(side.adopt, choices)
 
-    agreement = _agreement(workers["stock"], workers["ours"])
+    sequences, decoded = workers["ours"].call(side.continuations)
+    scores = workers["stock"].call(side.score, sequences)
+    own_sequences, own_decoded = workers["stock"].call(side.continuations)
+    agreement = {
+        "prefill": _distance(workers["ours"].call(side.score, sequences), scores),
+        "decode": _distance(decoded, scores),
+        "stock": _distance(own_decoded, workers["stock"].call(side.score, own_sequences)),
+        "spread": round(float(torch.tensor(scores).std()), 4),
+    }
     print(f"{name}: log-probabilities {agreement}", flush=True)
-    rounds = MODELS[name].rounds
-    workloads = {title: _throughput(workers, w, rounds) for title, w in side.WORKLOADS.items()}
+    loads, workloads = side.workloads(model.decoded) if model.rounds else {}, {}
 
-    # The profiler comes last, since it slows later launches.
-    for title, workload in side.WORKLOADS.items():
+    for title, workload in loads.items():
+        workloads[title] = _throughput(workers, workload, model.rounds)
+        print(f"{name}, {title}: {workloads[title]['tokens_per_second']}", flush=True)
+
+    # The profiler comes after the timing, since it slows later launches.
+    seen: dict[str, set[str]] = {s: set() for s in SIDES}
+
+    for title, workload in (loads or {"untimed": side.Workload(16, 64, 4)}).items():
         for s in SIDES:
-            busy, kernels = workers[s].call(side.profile, workload)
-            workloads[title]["busy_us_per_token"][s] = round(busy * 1e6 / workload.tokens, 3)
-            workloads[title]["our_kernels"][s] = _ours_among(kernels, busy)
+            busy, ours = _profile(workers[s], workload, logs, f"{name}, {title}, {s}")
+            seen[s] |= set(ours)
 
-            with (logs / "profiles.log").open("a") as log:
-                print(f"\n{name}, {title}, {s}: {busy * 1e3:.2f} ms", file=log)
+            if loads:
+                workloads[title]["busy_us_per_token"][s] = round(busy * 1e6 / workload.tokens, 3)
+                workloads[title]["our_kernels"][s] = ours
 
-                for kernel in sorted(kernels, key=lambda kernel: -kernels[kernel])[:25]:
-                    print(f"{kernels[kernel] * 1e3:9.2f} {kernel[:110]}", file=log)
+    if workers["ours"].call(side.mix_up_experts):
+        agreement["wrong"] = _distance(workers["ours"].call(side.score, sequences), scores)
 
-        print(f"{name}, {title}: {workloads[title]}", flush=True)
+    row = {"op": name, "layers": model.layers, "agreement": agreement, "workloads": workloads}
+    print(row, flush=True)
 
-    seen = {s: {k for w in workloads.values() for k in w["our_kernels"][s]} for s in SIDES}
+    if seen["stock"] or not seen["ours"] >= set(model.kernels):
+        raise WorkerError(f"expected {model.kernels} on our side alone; got {seen}")
 
-    if seen["stock"] or not seen["ours"] >= set(MODELS[name].kernels):
-        raise WorkerError(f"expected {MODELS[name].kernels} on our side alone; got {seen}")
+    _check(agreement)
 
+    return row
+
+
+def _distance(got: list[list[float]], want: list[list[float]]) -> float:
+    gaps = torch.tensor(got) - torch.tensor(want)[:, -len(got[0]) :]
+
+    return round(float(gaps.abs().mean()), 4)
+
+
+def _check(agreement: dict[str, float]) -> None:
     # Stock vLLM's decode and prefill disagree too: they round apart, and some routes then flip.
-    if not max(agreement["prefill"], agreement["decode"]) <= 2 * agreement["stock"] + 0.02:
+    if not all(agreement[key] <= 2 * agreement["stock"] + 0.02 for key in ("prefill", "decode")):
         raise WorkerError(f"the log-probabilities disagree: {agreement}")
 
-    layers = MODELS[name].changes["num_hidden_layers"]
-
-    return {"op": name, "layers": layers, "agreement": agreement, "workloads": workloads}
-
-
-def _agreement(stock: Worker, ours: Worker) -> dict[str, float]:
-    """Return mean distances from stock vLLM's prefill, and the spread of its log-probabilities."""
-
-    def distance(got: list[list[float]], want: list[list[float]]) -> float:
-        return float((torch.tensor(got) - torch.tensor(want)[:, -len(got[0]) :]).abs().mean())
-
-    sequences, decoded = ours.call(side.continuations)
-    own_sequences, own_decoded = stock.call(side.continuations)
-    scores = stock.call(side.score, sequences)
-    figures = {
-        "prefill": distance(ours.call(side.score, sequences), scores),
-        "decode": distance(decoded, scores),
-        "stock": distance(own_decoded, stock.call(side.score, own_sequences)),
-        "spread": float(torch.tensor(scores).std()),
-    }
-
-    return {name: round(value, 4) for name, value in figures.items()}
+    if "wrong" in agreement and not agreement["wrong"] > 3 * agreement["prefill"]:
+        raise WorkerError(f"the wrong experts agree nearly as well: {agreement}")
 
 
 def _throughput(workers: dict[str, Worker], workload: side.Workload, count: int) -> dict[str, Any]:
     rounds = [[w.call(side.seconds, workload) for w in workers.values()] for _ in range(count)]
     rates = {
-        s: sorted(round(workload.tokens / time, 1) for time in times)
+        s: sorted(round(workload.tokens / seconds, 1) for seconds in times)
         for s, times in zip(workers, zip(*rounds, strict=True), strict=True)
     }
 
@@ -172,15 +160,19 @@ def _throughput(workers: dict[str, Worker], workload: side.Workload, count: int)
     }
 
 
-def _ours_among(kernels: dict[str, float], busy: float) -> dict[str, float]:
-    """Return each of our kernels' share of the time. They are named after their files."""
-    files = [path.stem for path in options.ROOT.glob("ntops_quant/kernels/**/*.py")]
+def _profile(
+    worker: Worker, workload: side.Workload, logs: Path, title: str
+) -> tuple[float, dict[str, float]]:
+    """Return the seconds in which some kernel ran, and each of our kernels' share of them."""
+    busy, kernels = worker.call(side.profile, workload)
 
-    return {
-        kernel: round(seconds / busy, 4)
-        for kernel, seconds in kernels.items()
-        if re.fullmatch("|".join(files), kernel)
-    }
+    with (logs / "profiles.log").open("a") as log:
+        print(f"\n{title}: {busy * 1e3:.2f} ms", file=log)
+
+        for kernel in sorted(kernels, key=lambda kernel: -kernels[kernel])[:25]:
+            print(f"{kernels[kernel] * 1e3:9.2f} {kernel[:110]}", file=log)
+
+    return busy, {name: round(kernels[name] / busy, 4) for name in kernels if name in _OURS}
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Models of full width, and the seeded weights that every engine gives them."""
 
+import collections
 import json
 import math
 import zlib
@@ -17,6 +18,7 @@ FP8 = {
     "fmt": "e4m3",
     "weight_block_size": [128, 128],
 }
+_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 _DEEPSEEK_ROPE = {
     "rope_type": "yarn",
     "rope_theta": 10000.0,
@@ -27,6 +29,11 @@ _DEEPSEEK_ROPE = {
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
 }
+_DEEPSEEK = {"max_position_embeddings": 163840, "rope_parameters": _DEEPSEEK_ROPE}
+_QWEN3_30B = {"head_dim": 128, "norm_topk_prob": True}
+_FP8_KERNELS = "fp8_block_gemm", "fp8_quant_per_group"
+_FP8_EXPERTS = "fp8_gated_gemm", "fp8_grouped_gemm", "sort_routes", "sum_routes"
+_WRITE_THE_RESIDUAL = "o_proj", "out_proj", "down_proj", "w2_"
 
 
 class Model(NamedTuple):
@@ -36,9 +43,15 @@ class Model(NamedTuple):
     kernels: tuple[str, ...]  # Ours, which a profile must show.
     gigabytes: int  # Of GPU memory for one engine, cache included.
     cache_bytes: int = 1 << 30
-    shares_experts: bool = False  # Between its layers, which then take little memory.
+    expert_copies: int = 0  # If any, the layers take turns with so many, and need little memory.
     control: bool = False  # Whether the gain is so small that it needs a second stock engine.
-    rounds: int = 7
+    rounds: int = 7  # With none, the model is run for its log-probabilities alone.
+    decoded: int = 96  # Tokens for each request.
+    method: str | None = None  # vLLM's `--quantization`.
+
+    @property
+    def layers(self) -> int:
+        return self.changes["num_hidden_layers"]
 
     def write_config(self, folder: Path) -> None:
         import transformers
@@ -59,17 +72,60 @@ def _qwen3_next(layers: int, gigabytes: int, cache_bytes: int) -> Model:
         "Qwen3Next",
         {"num_hidden_layers": layers},
         FP8 | {"modules_to_not_convert": narrow},
-        ("fp8_block_gemm", "fp8_quant_per_group", "rms_norm_gated"),
+        (*_FP8_KERNELS, *_FP8_EXPERTS, "rms_norm_gated"),
         gigabytes,
         cache_bytes,
-        shares_experts=True,
+        expert_copies=1,
         control=True,
         rounds=21,
     )
 
 
-# All but the last are deep enough that the GPU sets the pace of decoding, and not vLLM's Python.
+# All but the last that are timed are so deep that the GPU sets the pace, and not vLLM's Python.
 MODELS = {
+    "Qwen3-30B-A3B": Model(
+        "Qwen3Moe",
+        _QWEN3_30B | {"num_hidden_layers": 48},
+        FP8 | {"modules_to_not_convert": [f"model.layers.{i}.mlp.gate" for i in range(48)]},
+        (*_FP8_KERNELS, *_FP8_EXPERTS),
+        gigabytes=11,
+        cache_bytes=3 << 30,
+        expert_copies=4,
+        rounds=5,
+        decoded=48,
+    ),
+    # Only the experts are INT4. Stock vLLM runs them without Marlin, which a driver must compile
+    # for minutes. That is not its fastest way, so we do not time it.
+    "Qwen3-30B-A3B-INT4": Model(
+        "Qwen3Moe",
+        _QWEN3_30B | {"num_hidden_layers": 8},
+        _GPTQ | {"dynamic": {r"-:.*(self_attn\..*|mlp\.gate)$": {}}},
+        ("int4_grouped_gemm", "sort_routes", "sum_routes"),
+        gigabytes=7,
+        cache_bytes=1 << 29,
+        rounds=0,
+        method="moe_wna16",
+    ),
+    # What one of eight tensor-parallel ranks holds, without their all-reduce.
+    "DeepSeek-V3-rank": Model(
+        "DeepseekV3",
+        _DEEPSEEK
+        | {
+            "num_hidden_layers": 32,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 16,
+            "intermediate_size": 2304,
+            "moe_intermediate_size": 256,
+            "scoring_func": "sigmoid",
+            "topk_method": "noaux_tc",
+        },
+        FP8,
+        (*_FP8_KERNELS, *_FP8_EXPERTS, "mla_rope_cache"),
+        gigabytes=12,
+        expert_copies=2,
+        rounds=5,
+        decoded=48,
+    ),
     "gpt-oss-20b": Model(
         "GptOss",
         {"num_hidden_layers": 24, "num_local_experts": 32},
@@ -78,17 +134,12 @@ MODELS = {
         gigabytes=19,
         cache_bytes=3 << 29,
     ),
-    # Its layers are all of the dense kind, since FP8 experts are vLLM's on both sides.
+    # Whole layers, all of the dense kind.
     "DeepSeek-V3": Model(
         "DeepseekV3",
-        {
-            "num_hidden_layers": 20,
-            "first_k_dense_replace": 20,
-            "max_position_embeddings": 163840,
-            "rope_parameters": _DEEPSEEK_ROPE,
-        },
+        _DEEPSEEK | {"num_hidden_layers": 20, "first_k_dense_replace": 20},
         FP8,
-        ("fp8_block_gemm", "fp8_quant_per_group", "mla_rope_cache"),
+        (*_FP8_KERNELS, "mla_rope_cache"),
         gigabytes=19,
     ),
     "Qwen3-Next": _qwen3_next(32, gigabytes=14, cache_bytes=5 << 30),
@@ -96,34 +147,60 @@ MODELS = {
 }
 
 
-def share_experts() -> RemovableHandle:
-    """Until the result is removed, every new layer gets the first one's expert weights."""
-    first: dict[str, torch.Tensor] = {}
+def share_experts(copies: int = 1) -> RemovableHandle:
+    """Until the result is removed, new layers take turns with the first few's expert weights."""
+    first: dict[tuple[str, int], torch.Tensor] = {}
+    seen: collections.Counter[str] = collections.Counter()
 
     def share(_: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
         if name.startswith(("w13_", "w2_")):
-            parameter.data = first.setdefault(name, parameter.data)
+            parameter.data = first.setdefault((name, seen[name] % copies), parameter.data)
+            seen[name] += 1
 
     return torch.nn.modules.module.register_module_parameter_registration_hook(share)
 
 
 @torch.no_grad()
-def fill(model: torch.nn.Module) -> None:
-    """Give each parameter values that follow from its name, and keep activations near unit size."""
-    for name, parameter in model.named_parameters():
+def fill(model: torch.nn.Module, layers: int | None = None) -> None:
+    """Give each parameter values that follow from its name, and keep activations near unit size.
+
+    With `layers`, what each adds to the residual shrinks by `sqrt(2 * layers)`, as in GPT-2.
+    Otherwise a deep model blows rounding errors up, and sends all tokens to the same experts.
+    """
+    for name, parameter in _distinct(model):
         torch.manual_seed(zlib.crc32(name.encode()))
+        damped = any(part in name for part in _WRITE_THE_RESIDUAL)
+        gain = (2 * layers) ** -0.5 if layers and damped else 1
 
         # Whole tensors of experts would take gigabytes of scratch.
         for part in parameter.data.chunk(16) if parameter.ndim else ():
-            part.copy_(_values(name, part))
+            part.copy_(_values(name, part, gain))
 
 
-def _values(name: str, like: torch.Tensor) -> torch.Tensor:
+@torch.no_grad()
+def mix_up_experts(model: torch.nn.Module) -> bool:
+    """Give each expert its neighbour's down projection. Say whether the model has any."""
+    downs = [p.data.view(torch.uint8) for name, p in _distinct(model) if ".w2_" in name]
+
+    for tensor in downs:
+        tensor.copy_(tensor.roll(1, 0))
+
+    return bool(downs)
+
+
+def _distinct(model: torch.nn.Module) -> list[tuple[str, torch.nn.Parameter]]:
+    """Return one of the parameters that share their memory."""
+    return list(
+        {p.data_ptr(): (name, p) for name, p in model.named_parameters() if p.numel()}.values()
+    )
+
+
+def _values(name: str, like: torch.Tensor, gain: float) -> torch.Tensor:
     width = like.shape[-1]
 
     if like.dtype == torch.uint8 and name.endswith("scale"):
         # Uniform E2M1 codes have an RMS of about 3.
-        exponent = 127 - round(math.log2(3 * math.sqrt(32 * width)))
+        exponent = 127 - round(math.log2(3 * math.sqrt(32 * width) / gain))
 
         return torch.randint_like(like, exponent - 1, exponent + 1)
 
@@ -135,13 +212,20 @@ def _values(name: str, like: torch.Tensor) -> torch.Tensor:
     if like.dtype == torch.float8_e4m3fn:
         return noise * 64
 
-    if name.endswith("scale_inv"):
-        return (1 + noise.tanh() / 2) / (64 * math.sqrt(128 * width))
+    # One scale for 128 columns. Uniform INT4 codes have an RMS of 4.6.
+    if name.endswith(("scale_inv", "_scales")):
+        codes = 64 if name.endswith("scale_inv") else 4.6
+
+        return gain * (1 + noise.tanh() / 2) / (codes * math.sqrt(128 * width))
 
     if "norm" in name:
         return like + noise / 10
 
-    if like.ndim == 1 or name.endswith("bias"):
-        return noise / 10
+    # The best experts' scores lie close together, so a larger bias would choose for the router.
+    if name.endswith("correction_bias"):
+        return noise / 100
 
-    return noise if "embed" in name else noise / math.sqrt(width)
+    if like.ndim == 1 or name.endswith("bias"):
+        return gain * noise / 10
+
+    return noise if "embed" in name else gain * noise / math.sqrt(width)

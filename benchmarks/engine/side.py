@@ -31,24 +31,28 @@ class Workload(NamedTuple):
         return self.requests * (self.output if self.output > 1 else self.prompt)
 
 
-WORKLOADS = {
-    **{f"decode, {count} at once": Workload(count, 4, 96) for count in (1, 16, 128)},
-    "prefill, 32 x 1024": Workload(32, 1024, 1),
-}
-
+_REQUESTS = [1, 16, 128]
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # So that the loader and the profiler reach the model.
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_DEEP_GEMM_WARMUP": "skip",  # Each workload runs once before it is timed.
+    "NTOPS_QUANT_VLLM_WARM_UP": "skip",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
 _llm: Any = None
+_module: Any = None
+
+
+def workloads(decoded: int) -> dict[str, Workload]:
+    decodes = {f"decode, {count} at once": Workload(count, 4, decoded) for count in _REQUESTS}
+
+    return decodes | {"prefill, 32 x 1024": Workload(32, 1024, 1)}
 
 
 def start(name: str, operators: str, log: Path) -> None:
-    """Start the engine as users do, compiled and with CUDA graphs, and run each workload once."""
+    """Start the engine as users do, compiled and with CUDA graphs, and compile what it will run."""
     global _llm
 
     with log.open("w") as file:
@@ -58,46 +62,62 @@ def start(name: str, operators: str, log: Path) -> None:
     os.environ.update(_ENVIRONMENT, NTOPS_QUANT_VLLM=operators, VLLM_LOGGING_LEVEL="INFO")
 
     import vllm
-    from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
 
     # A checkout that is not installed has no entry point.
     if not importlib.metadata.entry_points(group="vllm.general_plugins", name="ntops_quant"):
         ntops_quant_vllm.register()
 
-    building = contextlib.ExitStack()
-
-    @register_model_loader("seeded")
-    class Loader(DummyModelLoader):
-        def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
-            building.close()
-            models.fill(model)
-
-    model, counts = models.MODELS[name], [w.requests for w in WORKLOADS.values() if w.output > 1]
-
-    if model.shares_experts:
-        building.enter_context(models.share_experts())
+    model = models.MODELS[name]
 
     with tempfile.TemporaryDirectory() as folder:
         model.write_config(Path(folder))
-        _llm = vllm.LLM(
-            folder,
-            load_format="seeded",
-            skip_tokenizer_init=True,
-            enable_prefix_caching=False,
-            max_model_len=1088,
-            max_num_seqs=max(counts),
-            max_num_batched_tokens=8192,
-            kv_cache_memory_bytes=model.cache_bytes,
-            gpu_memory_utilization=0.02,  # With the cache's size given, this only must be free.
-            gdn_prefill_backend=None if importlib.util.find_spec("flashinfer") else "triton",
-            compilation_config={"cudagraph_capture_sizes": counts},
-        )
+        _llm = vllm.LLM(folder, **register(model))
 
-    for workload in WORKLOADS.values():
+    for workload in workloads(decoded=4).values() if model.rounds else ():
         seconds(workload)
 
     score(continuations()[0])
     torch.cuda.empty_cache()
+
+
+def register(model: models.Model) -> dict[str, Any]:
+    """Register the model and the loader of its weights with vLLM. Return the engine's options."""
+    from vllm import ModelRegistry
+    from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
+
+    # vLLM would start one more process, and import itself again, to inspect the class.
+    name = f"{model.family}ForCausalLM"
+    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    building = contextlib.ExitStack()
+
+    @register_model_loader("seeded")
+    class Loader(DummyModelLoader):
+        def load_weights(self, module: torch.nn.Module, model_config: Any) -> None:
+            global _module
+
+            building.close()
+            models.fill(_module := module, model.layers)
+
+    if model.expert_copies:
+        building.enter_context(models.share_experts(model.expert_copies))
+
+    return {
+        "load_format": "seeded",
+        "quantization": model.method,
+        "skip_tokenizer_init": True,
+        "enable_prefix_caching": False,
+        "max_model_len": 1088,
+        "max_num_seqs": max(_REQUESTS),
+        "max_num_batched_tokens": 8192,
+        "kv_cache_memory_bytes": model.cache_bytes,
+        "gpu_memory_utilization": 0.02,  # With the cache's size given, this only must be free.
+        "gdn_prefill_backend": None if importlib.util.find_spec("flashinfer") else "triton",
+        "compilation_config": {"cudagraph_capture_sizes": list(_REQUESTS)},
+    }
+
+
+def mix_up_experts() -> bool:
+    return models.mix_up_experts(_module)
 
 
 def choices() -> Choices:

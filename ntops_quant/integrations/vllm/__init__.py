@@ -6,22 +6,36 @@ import os
 import pkgutil
 
 SWITCH = "NTOPS_QUANT_VLLM"
+WARM_UP = "NTOPS_QUANT_VLLM_WARM_UP"
 VERSIONS = ("0.26.0", "0.35.0")
 
 _PORTABLE = "NTOPS_QUANT_PORTABLE"
 _LAYERS = "vllm.model_executor.layers"
 _KERNELS = "vllm.model_executor.kernels.linear"
+_EXPERTS = f"{_LAYERS}.fused_moe:RoutedExperts._get_quant_method"
+
+# Whether "all" serves a kind of layer. It does only where we are measured ahead of vLLM's choice.
+BY_DEFAULT = {
+    "block-FP8 experts": True,
+    "INT4 experts": True,
+    "INT4 linear layers": False,
+    "MXFP4 experts beyond gpt-oss": False,
+}
 
 # Each operator's module, and the hooks that it needs beyond what it imports. An override of a
 # method that vLLM no longer has would be ignored without a word.
 OPERATORS = {
     "mxfp4_moe": (
         "experts",
+        _EXPERTS,
         f"{_LAYERS}.quantization.mxfp4:GptOssMxfp4Config.get_quant_method",
         f"{_LAYERS}.quantization.mxfp4:GptOssMxfp4MoEMethod.apply",
         f"{_LAYERS}.quantization.mxfp4:GptOssMxfp4MoEMethod.maybe_roundup_sizes",
         f"{_LAYERS}.quantization.mxfp4:GptOssMxfp4MoEMethod.process_weights_after_loading",
     ),
+    "fp8_moe": ("fp8_experts", _EXPERTS, f"{_LAYERS}.quantization.fp8:Fp8MoEMethod.apply"),
+    "int4_moe": ("int4_experts", _EXPERTS),
+    "int4_linear": ("int4_linear", f"{_KERNELS}:_POSSIBLE_KERNELS"),
     "fp8_linear": (
         "linear",
         f"{_KERNELS}:_POSSIBLE_FP8_BLOCK_KERNELS",
@@ -88,6 +102,7 @@ def install() -> None:
 
     # vLLM keys its compiled graphs by these, and would otherwise load those of the stock model.
     factors[SWITCH] = lambda: ",".join(sorted(words(text)))
+    factors[f"{SWITCH}_BY_DEFAULT"] = lambda: repr(BY_DEFAULT)
     factors[_PORTABLE] = lambda: os.environ.get(_PORTABLE, "")
 
     for module in modules:

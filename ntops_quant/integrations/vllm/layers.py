@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 
 import ntops_quant
 from ntops_quant import runtime
-from ntops_quant.integrations.vllm import SWITCH, words
+from ntops_quant.integrations.vllm import BY_DEFAULT, SWITCH, WARM_UP, words
 
 # Under vLLM's name, it has vLLM's level and format.
 logger = init_logger("vllm.ntops_quant")
@@ -24,8 +24,13 @@ def serves(layer: str, operator: str, obstacles: Mapping[str, object]) -> bool:
     """Say whether `operator` is wanted on this device and none of the `obstacles` holds."""
     reasons = [reason for reason, holds in obstacles.items() if holds]
 
-    if operator not in words(os.environ.get(SWITCH, "")) and not _on_hopper():
-        reasons.append(f"'all' needs the Hopper kernels; name {operator} in {SWITCH} to serve here")
+    if operator not in words(os.environ.get(SWITCH, "")):
+        remedy = f"name {operator} in {SWITCH} to serve here"
+
+        if not BY_DEFAULT.get(layer, True):
+            reasons.append(f"'all' takes only what is measured ahead of vLLM; {remedy}")
+        elif not _on_hopper():
+            reasons.append(f"'all' needs the Hopper kernels; {remedy}")
 
     if reasons:
         leaves(layer, "; ".join(reasons))
@@ -72,6 +77,9 @@ def substitute(stock: Any, ours: type) -> None:
 
 def warm_up(key: Hashable, call: Callable[[int], object], max_tokens: int) -> None:
     """Warm up the first layer with this `key`, so that no request waits for the compiler."""
-    if key not in _WARM:
+    if (asked := os.environ.get(WARM_UP, "").strip().lower()) not in ("", "skip"):
+        raise ValueError(f"`{WARM_UP}` must be 'skip' or empty; got {os.environ[WARM_UP]!r}.")
+
+    if not asked and key not in _WARM:
         ntops_quant.warm_up(call, max_tokens)
         _WARM.add(key)

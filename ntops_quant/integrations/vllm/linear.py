@@ -6,22 +6,14 @@ import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels import linear as kernels
+from vllm.model_executor.layers.quantization.utils.fp8_utils import requant_weight_ue8m0_inplace
 from vllm.platforms import current_platform
-from vllm.utils.deep_gemm import fp8_gemm_nt
-from vllm.utils.torch_utils import direct_register_custom_op
+from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
 import ntops_quant
 from ntops_quant.integrations.vllm import layers
 
 _KIND = "block-FP8 linear layers"
-
-
-def deep_gemm_is_faster(rows: int, n: int, k: int) -> bool:
-    """Say whether DeepGEMM multiplies `[rows, k]` by `[n, k]` faster than we do, on Hopper.
-
-    Beyond 1024 rows, change the answer only at multiples of 64: `warm_up` tries few other counts.
-    """
-    return rows > 32
 
 
 def install() -> None:
@@ -36,10 +28,8 @@ class NtopsQuantFp8Kernel(kernels.Fp8BlockScaledMMLinearKernel):
         self._block = tuple(config.weight_quant_key.scale.group_shape)
         self._invariant = bool(envs.VLLM_BATCH_INVARIANT)
         self._max_tokens = get_current_vllm_config().scheduler_config.max_num_batched_tokens
+        self._pow2 = _takes_powers_of_two(config)
         self._stock: Any = None
-
-        # Under this name, vLLM finds the kernel and warms it up.
-        self.fallback = None if self._invariant else _deep_gemm(config)
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
@@ -73,26 +63,20 @@ class NtopsQuantFp8Kernel(kernels.Fp8BlockScaledMMLinearKernel):
 
             return
 
-        if self.fallback is None:
-            super().process_weights_after_loading(layer)
-        else:
-            # This may requantize to power-of-two scales, as it does without the plugin.
-            self.fallback.process_weights_after_loading(layer)
+        super().process_weights_after_loading(layer)
+        weight, scale = self._weights(layer)
+
+        # vLLM does the same, and rounds the weights a second time. Our results then agree with its.
+        if self._pow2 and scale.dtype == torch.float32:
+            requant_weight_ue8m0_inplace(weight.data, scale.data, self._block)
 
         layers.runs(_KIND, "fp8_linear")
-        weight, scale = self._weights(layer)
         x = weight.new_empty((self._max_tokens, weight.shape[1]), dtype=self.config.input_dtype)
         bias = None if getattr(layer, "skip_bias_add", False) else getattr(layer, "bias", None)
-
-        def call(tokens: int) -> object:
-            if self.fallback is not None and deep_gemm_is_faster(tokens, *weight.shape):
-                return _cast(x[:tokens], self.fallback.use_deep_gemm_e8m0)
-
-            return self.apply_weights(layer, x[:tokens], bias)
+        key = weight.shape, self._block, scale.dtype, self._pow2, bias is None, weight.device
 
         with torch.no_grad():
-            key = weight.shape, scale.dtype, bias is None, weight.device
-            layers.warm_up(key, call, self._max_tokens)
+            layers.warm_up(key, lambda rows: self.apply_weights(layer, x[:rows], bias), len(x))
 
     def apply_weights(
         self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None, **_: Any
@@ -100,17 +84,10 @@ class NtopsQuantFp8Kernel(kernels.Fp8BlockScaledMMLinearKernel):
         if self._stock is not None:
             return self._stock.apply_weights(layer, x, bias)
 
-        weight, scale = self._weights(layer)
-
-        if self.fallback is None:
-            return ntops_quant.fp8_linear(
-                x, weight, scale, block=self._block, bias=bias, batch_invariant=self._invariant
-            )
-
-        # vLLM traces a model once for all row counts, so the choice must hide inside an op.
-        pow2_scale = self.fallback.use_deep_gemm_e8m0
-
-        return torch.ops.vllm.ntops_quant_fp8_linear(x, weight, scale, bias, pow2_scale)
+        # Calling the op itself spares the compiler our Python, which it would trace in each layer.
+        return torch.ops.ntops_quant.fp8_linear(
+            x, *self._weights(layer), self._block, bias, self._pow2, self._invariant
+        )
 
     def apply_block_scaled_mm(
         self, A: torch.Tensor, B: torch.Tensor, As: torch.Tensor, Bs: torch.Tensor
@@ -144,46 +121,9 @@ def _stock_kernel(config: Any) -> Any:
         install()
 
 
-def _deep_gemm(config: Any) -> Any:
-    """Return vLLM's DeepGEMM kernel where it keeps the weights in a layout that we read too."""
+def _takes_powers_of_two(config: Any) -> bool:
+    """Say whether this layer's scales are powers of two without the plugin, as DeepGEMM's are."""
     kernel = kernels.DeepGemmFp8BlockScaledMMKernel
+    chosen = kernels.is_supported_and_can_implement_kernel(kernel, config, None)[0]
 
-    if not (
-        current_platform.is_device_capability(90)
-        and tuple(config.weight_quant_key.scale.group_shape) == (128, 128)
-        and kernels.is_supported_and_can_implement_kernel(kernel, config, None)[0]
-    ):
-        return None
-
-    return kernel(config)
-
-
-def _cast(x: torch.Tensor, pow2_scale: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    return ntops_quant.fp8_quant_per_group(x, pow2_scale=pow2_scale, scale_layout="tma")
-
-
-def _linear(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    scale: torch.Tensor,
-    bias: torch.Tensor | None,
-    pow2_scale: bool,
-) -> torch.Tensor:
-    n, k = weight.shape
-
-    if not deep_gemm_is_faster(x.numel() // k, n, k):
-        return ntops_quant.fp8_linear(x, weight, scale, bias=bias, pow2_scale=pow2_scale)
-
-    layers.runs(f"{_KIND} of many rows", "fp8_quant_per_group, and DeepGEMM multiplies")
-    y = _result(x, weight)
-    a = _cast(x.reshape(-1, k), pow2_scale)
-    fp8_gemm_nt(a, (weight, scale), y.view(-1, n), is_deep_gemm_e8m0_used=pow2_scale)
-
-    return y if bias is None else y.add_(bias)
-
-
-def _result(x: torch.Tensor, weight: torch.Tensor, *_: Any) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
-
-
-direct_register_custom_op("ntops_quant_fp8_linear", _linear, fake_impl=_result)
+    return chosen and is_deep_gemm_e8m0_used()
