@@ -9,6 +9,8 @@ import pytest
 from benchmarks.options import ROOT
 from ntops_quant.integrations import vllm as plugin
 
+CASES = "choices", "experts", "formats", "cases"
+
 
 @pytest.mark.parametrize(
     ("text", "names"),
@@ -51,7 +53,7 @@ def test_inside_vllm_on_two_ranks(tmp_path):
     }
     command = [sys.executable, "-m", "pytest", "-qx", "--tb=short", "--show-capture=no"]
     command += ["-p", "tests.integrations.vllm_ranks.fixtures"]
-    command += [f"tests/integrations/vllm_ranks/{n}.py" for n in ("choices", "experts", "cases")]
+    command += [f"tests/integrations/vllm_ranks/{name}.py" for name in CASES]
     logs = [tmp_path / f"{rank}.log" for rank in range(2)]
     ranks = []
 
@@ -62,7 +64,7 @@ def test_inside_vllm_on_two_ranks(tmp_path):
                 ranks.append(subprocess.Popen(command, cwd=ROOT, env=own, stdout=file, stderr=file))
 
         # Once a rank has failed, the other would wait for it.
-        for _ in range(600):
+        for _ in range(1500):
             if any(codes := [rank.poll() for rank in ranks]) or None not in codes:
                 break
 

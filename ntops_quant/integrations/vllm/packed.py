@@ -121,6 +121,7 @@ def int4_obstacles(group_size: int, act_order: bool) -> dict[str, object]:
 
 def _converted(tensor: torch.Tensor, flipped: bool, dtype: torch.dtype, axis: int) -> torch.Tensor:
     if tensor.dtype != dtype:
-        tensor = tensor.movedim(axis, -1).contiguous().view(dtype).movedim(-1, axis)
+        rows = tensor.movedim(axis, -1)
+        tensor = rows.flatten().view(dtype).view(*rows.shape[:-1], -1).movedim(-1, axis)
 
     return tensor.mT if flipped else tensor

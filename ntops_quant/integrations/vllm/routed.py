@@ -133,11 +133,14 @@ def _method(layer: Any, *arguments: Any, **options: Any) -> Any:
         "AITER adds the shared experts to them": layer.expert_map_manager.num_fused_shared_experts,
     }
 
-    if layers.serves(ours.kind, ours.operator, shared | {**own}):
-        # Models look here to learn whether they may finish the backend's sum themselves.
-        method.__class__, method.experts_cls = _in_front(ours, stock), None
+    if not layers.serves(ours.kind, ours.operator, shared | {**own}):
+        return method
 
-    return method
+    # Models read `experts_cls` to learn whether they may finish the backend's sum themselves.
+    served: Any = object.__new__(_in_front(ours, stock))
+    vars(served).update(vars(method), experts_cls=None)
+
+    return served
 
 
 @functools.cache

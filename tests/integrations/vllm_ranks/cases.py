@@ -1,7 +1,6 @@
 """The served layers give what vLLM's own, or the reference, give."""
 
 import pkgutil
-import types
 
 import pytest
 import torch
@@ -14,9 +13,9 @@ from vllm.model_executor.layers.mamba.mamba_mixer2 import Mixer2RMSNormGated
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.model_loader import utils as loading
 
-import ntops_quant
 from benchmarks.engine.models import fill
 from ntops_quant import dropin, reference
+from ntops_quant.integrations.vllm import layers, linear
 from tests.integrations.vllm_ranks import host
 from tests.integrations.vllm_ranks.fixtures import DEEPSEEK, distance, finish
 from tests.support import BF16, assert_close, assert_same_bits, randn, signature
@@ -46,51 +45,45 @@ def test_sharded_fp8_layers_add_up(tmp_path, log):
     assert "ntops_quant serves block-FP8 linear layers with fp8_linear" in log
 
 
-@pytest.mark.parametrize("rows", [32, 33])
-def test_deep_gemm_multiplies_only_many_rows(rows, monkeypatch, log):
-    from ntops_quant.integrations.vllm import linear
+@pytest.mark.parametrize(("deep_gemm", "e8m0"), [(True, True), (True, False), (False, True)])
+def test_scales_are_powers_of_two_where_deep_gemms_would_be(deep_gemm, e8m0, tmp_path, monkeypatch):
+    kernel = linear.kernels.DeepGemmFp8BlockScaledMMKernel
+    monkeypatch.setattr(kernel, "is_supported", lambda *_: (deep_gemm, None))
+    monkeypatch.setattr(kernel, "can_implement", lambda *_: (True, None))
+    monkeypatch.setattr(linear, "is_deep_gemm_e8m0_used", lambda: e8m0)
+    x, pow2 = randn(33, 128), deep_gemm and e8m0
 
-    def deep_gemm(a, b, y, is_deep_gemm_e8m0_used):
-        calls.append((a[1].stride(), is_deep_gemm_e8m0_used))
-        y.copy_(reference.fp8_block_gemm(a[0], b[0], a[1], b[1]))
+    # vLLM compiles its cast.
+    with host.configured(DEEPSEEK, tmp_path) as config, torch.compiler.set_stance("force_eager"):
+        fill(layer := loading.initialize_model(config).model.layers[0].mlp.gate_up_proj)
+        before = reference.fp8_linear(x, layer.weight, layer.weight_scale_inv)
+        layer.quant_method.process_weights_after_loading(layer)
+        got, weights = layer(x)[0], (layer.weight, layer.weight_scale_inv)
 
-    monkeypatch.setattr(linear, "fp8_gemm_nt", deep_gemm)
-    monkeypatch.setattr(linear, "deep_gemm_is_faster", lambda *sizes: sizes == (33, 64, 256))
-    calls, x, bias = [], randn(rows, 256), randn(64)
-    weight = reference.fp8_quant_per_block(randn(64, 256))
-    got = torch.ops.vllm.ntops_quant_fp8_linear(x, *weight, bias, True)
-
-    assert calls == ([((1, 36), True)] if rows > 32 else [])
-    assert [line.endswith("DeepGEMM multiplies") for line in log] == [True] * len(calls)
-    assert distance(got, reference.fp8_linear(x, *weight, bias=bias, pow2_scale=True)) < 2**-7
+    assert bool((weights[1].frexp().mantissa == 0.5).all()) is pow2
+    assert distance(got, reference.fp8_linear(x, *weights, pow2_scale=pow2)) < 2**-8
+    assert distance(got, before) < 2**-4
 
 
-def test_a_layer_is_warmed_up_for_the_side_that_multiplies(tmp_path, monkeypatch):
-    from ntops_quant.integrations.vllm import layers, linear
-
-    def spy(name):
-        monkeypatch.setattr(
-            ntops_quant, name, lambda x, *_, **__: rows[name].add(len(x)) or x.clone()
-        )
-
-    rows, prepared = {"fp8_linear": set(), "fp8_quant_per_group": set()}, []
-    kernel = types.SimpleNamespace(
-        use_deep_gemm_e8m0=True, process_weights_after_loading=prepared.append
-    )
+@pytest.mark.parametrize(("asked", "rows"), [("", set(range(1, 17))), ("Skip ", set())])
+def test_a_layer_is_warmed_up_for_every_row_count(asked, rows, tmp_path, monkeypatch):
+    monkeypatch.setenv("NTOPS_QUANT_VLLM_WARM_UP", asked)
     monkeypatch.setattr(layers, "_WARM", set())
-    monkeypatch.setattr(linear, "_deep_gemm", lambda _: kernel)
-    monkeypatch.setattr(linear, "deep_gemm_is_faster", lambda rows, n, k: 4 < rows <= 12)
-
-    for name in rows:
-        spy(name)
+    monkeypatch.setattr(linear.NtopsQuantFp8Kernel, "apply_weights", lambda *a: seen.add(len(a[2])))
+    seen = set()
 
     with host.configured(DEEPSEEK, tmp_path) as config:
         layer = loading.initialize_model(config).model.layers[0].mlp.down_proj
         layer.quant_method.process_weights_after_loading(layer)
 
-    assert prepared == [layer]
-    assert rows["fp8_quant_per_group"] == set(range(5, 13))
-    assert rows["fp8_linear"] == set(range(1, 17)) - set(range(5, 13))
+    assert seen == rows
+
+
+def test_a_bad_warm_up_setting_is_refused(monkeypatch):
+    monkeypatch.setenv("NTOPS_QUANT_VLLM_WARM_UP", "0")
+
+    with pytest.raises(ValueError, match="`NTOPS_QUANT_VLLM_WARM_UP` must be 'skip' .* got '0'"):
+        layers.warm_up("key", print, 1)
 
 
 def test_fp8_experts_get_our_cast(log):
