@@ -14,7 +14,8 @@ noise. "GPU time" is stock's time with a kernel running over ours. "GPU busy" is
 of our wall clock: where it is low, the host sets the pace."""
 _AGREEMENT = """\
 Each figure is the mean absolute difference from the log-probabilities of stock vLLM's prefill on
-the same tokens. Stock vLLM's own decode shows how far rounding alone moves them."""
+the same tokens. Stock vLLM's own decode shows how far rounding alone moves them. "Wrong experts"
+is our prefill after each expert has been given its neighbour's down projection."""
 
 
 def document(engines: Sequence[Results], perplexities: Sequence[Results], note: str) -> str:
@@ -34,9 +35,9 @@ def _engine(run: Results) -> list[str]:
 
     for row in results.models(run):
         name, figures = f"{row['op']}, {row['layers']} layers", row["agreement"]
-        agreements.append(
-            [name, *(f"{figures[key]:.3f}" for key in ("prefill", "decode", "stock", "spread"))]
-        )
+        keys = "prefill", "decode", "stock", "wrong", "spread"
+        gaps = [f"{figures[key]:.3f}" if key in figures else "" for key in keys]
+        agreements.append([name, *gaps, f"`{(run | row)['commit']}`"])
 
         for title, load in row["workloads"].items():
             rates, busy = load["tokens_per_second"], load["busy_us_per_token"]
@@ -54,7 +55,8 @@ def _engine(run: Results) -> list[str]:
             profiles.append([name, title, ", ".join(f"`{k}` {part:.1%}" for k, part in kernels)])
 
     sides = ["stock, tokens/s", "plugin, tokens/s", "speed-up", "control", "GPU time", "GPU busy"]
-    distances = ["our prefill", "our decode", "stock's decode", "their standard deviation"]
+    distances = ["our prefill", "our decode", "stock's decode", "wrong experts"]
+    distances += ["their standard deviation", "commit"]
 
     return [
         f"## vLLM's engine on {run['gpu']}",

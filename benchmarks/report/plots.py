@@ -32,9 +32,11 @@ def draw(run: Results, folder: Path, note: str = "") -> None:
 def draw_engine(run: Results, folder: Path) -> None:
     figure = Figure(figsize=(13, 4), layout="constrained")
     figure.suptitle(f"The plugin against stock vLLM {run['versions'].get('vllm')} on {run['gpu']}")
-    panels = figure.subplots(1, len(run["rows"]), sharey=True, squeeze=False)[0]
+    rows = [row for row in data.models(run) if row["workloads"]]
+    figure.set_figwidth(max(13, 3.25 * len(rows)))
+    panels = figure.subplots(1, len(rows) or 1, sharey=True, squeeze=False)[0]
 
-    for axes, row in zip(panels, data.models(run), strict=True):
+    for axes, row in zip(panels, rows, strict=False):
         ratios, whiskers, controls = [], [], []
 
         for load in row["workloads"].values():

@@ -1,7 +1,10 @@
 """The engine benchmark's verdicts, with stand-ins for the two engines."""
 
 import importlib.util
+import os
+import signal
 import sys
+import threading
 import types
 
 import pytest
@@ -10,7 +13,7 @@ import triton
 
 from benchmarks import results
 from benchmarks.engine import __main__ as engine
-from benchmarks.engine import models, side
+from benchmarks.engine import crowd, models, side
 from benchmarks.harness import machine
 from benchmarks.harness.worker import Worker
 
@@ -18,14 +21,24 @@ from benchmarks.harness.worker import Worker
 @pytest.fixture
 def plugin(monkeypatch, tmp_path):
     """Return what the plugin's side answers, for a test to change."""
-    ours = {"seconds": 1.0, "shift": 0.0, "kernels": models.MODELS["Qwen3-Next"].kernels}
+    kernels = {kernel for model in models.MODELS.values() for kernel in model.kernels}
+    ours = {"seconds": 1.0, "shift": 0.0, "kernels": kernels, "wrong": 0.5}
 
     def call(worker, function, *arguments):
-        if function is side.start:
-            worker.answers = ours if arguments[1] else {"seconds": 2.0, "shift": 0.0, "kernels": ()}
+        if function is os.getpid:
+            return None
 
-        seconds, shift, kernels = worker.answers.values()
+        if function is side.start:
+            worker.answers = ours | (
+                {} if arguments[1] else {"seconds": 2.0, "shift": 0.0, "kernels": ()}
+            )
+
+        if function is side.mix_up_experts:
+            worker.answers["shift"] = ours["wrong"]
+
+        seconds, shift, kernels, _ = worker.answers.values()
         answers = {
+            side.mix_up_experts: True,
             side.seconds: seconds,
             side.profile: (seconds, dict.fromkeys([*kernels, "attention"], 0.1)),
             side.continuations: ([[1, 2, 3]], [[-5 + shift]]),
@@ -35,6 +48,7 @@ def plugin(monkeypatch, tmp_path):
         return answers.get(function)
 
     monkeypatch.setattr(Worker, "call", call)
+    monkeypatch.setattr(crowd, "_send", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(
         torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(total_memory=85e9)
@@ -55,7 +69,12 @@ def test_a_good_run_is_tabled_and_drawn(tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "reason"),
-    [({"shift": 0.1}, "log-probabilities disagree"), ({"kernels": ()}, "on our side alone")],
+    [
+        ({"shift": 0.1}, "log-probabilities disagree"),
+        ({"shift": float("nan")}, "log-probabilities disagree"),
+        ({"kernels": ()}, "on our side alone"),
+        ({"shift": 0.01, "wrong": 0.02}, "wrong experts agree"),
+    ],
 )
 def test_a_wrong_or_idle_plugin_fails_the_run(change, reason, plugin, tmp_path):
     plugin.update(change)
@@ -64,7 +83,49 @@ def test_a_wrong_or_idle_plugin_fails_the_run(change, reason, plugin, tmp_path):
     assert reason in results.load_all(tmp_path, "engine")[0]["failures"][0]["reason"]
 
 
-@pytest.mark.parametrize(("gigabytes", "sizes"), [(10, [1, 1, 1, 1]), (80, [2, 2]), (500, [4])])
+@pytest.mark.usefixtures("plugin")
+def test_a_later_run_keeps_the_other_models_with_their_commit(tmp_path, monkeypatch):
+    for name, commit in (("Qwen3-30B-A3B-INT4", "first"), ("Qwen3-30B-A3B", "second")):
+        arguments = [f"--model={name}", f"--commit={commit}", f"--output={tmp_path}"]
+        monkeypatch.setattr(sys, "argv", ["engine", *arguments])
+
+        assert engine.main() == 0
+
+    text = (tmp_path / "models.md").read_text()
+
+    assert "INT4, 8 layers | 0.000 | 0.000 | 0.000 | 0.500 | 1.414 | `first` |" in text
+    assert "48 layers | 0.000 | 0.000 | 0.000 | 0.500 | 1.414 | `second` |" in text
+    assert text.count("| 2.000x |  | 2.000x |") == 4
+
+
+def test_a_model_is_handed_over_while_a_slower_one_is_stopped(tmp_path, monkeypatch):
+    def call(worker, function, *arguments):
+        if arguments[:1] == ("slow",):
+            begun.set()
+            assert resumed.wait(30)
+        elif arguments:
+            assert begun.wait(30)
+
+        return 7
+
+    def kill(process, number):
+        events.append((process, number))
+
+        if number == signal.SIGCONT:
+            resumed.set()
+
+    events, begun, resumed = [], threading.Event(), threading.Event()
+    monkeypatch.setattr(Worker, "call", call)
+    monkeypatch.setattr(os, "kill", kill)
+
+    for name, starts in crowd.started({"slow": {"ours": ""}, "fast": {"ours": ""}}, tmp_path, 1):
+        assert isinstance(starts["ours"].result(), Worker)
+        events.append(name)
+
+    assert events == [(7, signal.SIGSTOP), "fast", (7, signal.SIGCONT), "slow"]
+
+
+@pytest.mark.parametrize(("gigabytes", "sizes"), [(10, [1] * 7), (80, [3, 2, 2]), (500, [7])])
 def test_models_start_together_as_far_as_they_fit(gigabytes, sizes):
     batches = engine._batches(models.MODELS, gigabytes)
 
@@ -96,6 +157,28 @@ def test_layers_share_their_experts_and_nothing_else():
 
     assert first.w2_weight.data_ptr() == second.w2_weight.data_ptr() != layer().w2_weight.data_ptr()
     assert first.router.data_ptr() != second.router.data_ptr()
+
+
+def test_shared_experts_are_taken_in_turn_and_mixed_up_once():
+    def layer():
+        return torch.nn.ParameterDict({"w2_weight": torch.randn(3, 8)})
+
+    with models.share_experts(2):
+        model = torch.nn.ModuleList(layer() for _ in range(3))
+
+    before = [module.w2_weight.clone() for module in model]
+
+    assert torch.equal(before[0], before[2]) and not torch.equal(before[0], before[1])
+    assert models.mix_up_experts(model) and not models.mix_up_experts(torch.nn.Linear(2, 2))
+    assert all(torch.equal(m.w2_weight, w.roll(1, 0)) for m, w in zip(model, before, strict=True))
+
+
+def test_what_a_deep_model_adds_to_the_residual_is_small():
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(400, 300) for name in ("q_proj", "o_proj")})
+    models.fill(model, layers=50)
+    sizes = [layer(torch.randn(50, 400)).std().item() for layer in model.values()]
+
+    assert sizes == pytest.approx([1, 0.1], rel=0.1)
 
 
 def test_weights_follow_from_their_names():

@@ -82,7 +82,7 @@ def test_a_layer_is_warmed_up_for_every_row_count(asked, rows, tmp_path, monkeyp
 def test_a_bad_warm_up_setting_is_refused(monkeypatch):
     monkeypatch.setenv("NTOPS_QUANT_VLLM_WARM_UP", "0")
 
-    with pytest.raises(ValueError, match="`NTOPS_QUANT_VLLM_WARM_UP` must be 'skip' .* got '0'"):
+    with pytest.raises(ValueError, match=r"`NTOPS_QUANT_VLLM_WARM_UP` must be 'skip' .* got '0'"):
         layers.warm_up("key", print, 1)
 
 

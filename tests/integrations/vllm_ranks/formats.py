@@ -22,7 +22,7 @@ from ntops_quant.integrations import vllm as plugin
 from ntops_quant.integrations.vllm import fp8_experts, int4_linear, routed
 from tests.integrations.vllm_ranks import host
 from tests.integrations.vllm_ranks.fixtures import ATTENTION, DEEPSEEK, distance, finish
-from tests.support import BF16, random_bytes, randn
+from tests.support import BF16, randn, random_bytes
 
 OLD = vllm.__version__.startswith("0.26")
 EXPERTS, HIDDEN = 4, 128
