@@ -19,7 +19,8 @@ from benchmarks.harness.worker import Worker, WorkerError
 
 SIDES = {"stock": "", "ours": "all"}
 
-_OURS = {"list_tiles", "sum_splits"}.union(*(model.kernels for model in MODELS.values()))
+_OURS = {"list_tiles", "sum_splits", "sort_count", "sort_scan", "sort_place"}
+_OURS = _OURS.union(*(model.kernels for model in MODELS.values()))
 
 
 def main() -> int:
