@@ -36,6 +36,13 @@ def marlin(monkeypatch):
     monkeypatch.setattr(MarlinExpertsBase, "_supports_current_device", staticmethod(lambda: True))
 
 
+@pytest.fixture(autouse=True)
+def cold(monkeypatch, request):
+    """A warm-up generates kernels that these few tokens never use, so one test alone has it."""
+    if request.function is not test_shared_experts_and_the_routed_scaling_count_once:
+        monkeypatch.setenv(plugin.WARM_UP, "skip")
+
+
 class Fp8:
     names, config = ("weight", "weight_scale_inv"), FP8
 
