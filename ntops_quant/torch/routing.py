@@ -116,7 +116,9 @@ def route(
             ends=ends, order=order, **given
         )
     else:
-        counts = runtime.empty(ends, (experts, -(-count // tuning.SORT_CHUNK)))
+        # With one kind of pitch, one kernel serves every count.
+        chunks = -(-count // tuning.SORT_CHUNK)
+        counts = runtime.empty(ends, (experts, chunks + -chunks % 16))[:, :chunks]
         settings = {**sizes, "chunk": tuning.SORT_CHUNK, "warps": 4, "leads": True}
         phase = functools.partial(runtime.kernel, sort_chunks.premake, target, **settings)
         phase(phase="count")(counts=counts, **given)

@@ -25,13 +25,15 @@ from tests.support import (
     far_apart,
     padded,
     randn,
+    random_bytes,
     refused,
     transposed,
 )
 
 EVERY_OPERATOR = pytest.mark.parametrize("name", NAMES)
-MATRIX_PRODUCTS = ["mxfp4_grouped_gemm", "mxfp4_moe", "fp8_block_gemm", "fp8_linear"]
-MATRIX_PRODUCTS += ["fp8_grouped_gemm", "fp8_moe", "int4_linear", "int4_grouped_gemm", "int4_moe"]
+INVARIANT_PRODUCTS = ["mxfp4_grouped_gemm", "mxfp4_moe", "fp8_block_gemm", "fp8_linear"]
+INVARIANT_PRODUCTS += ["int4_linear", "int4_moe"]
+MATRIX_PRODUCTS = [*INVARIANT_PRODUCTS, "fp8_grouped_gemm", "fp8_moe", "int4_grouped_gemm"]
 WILD = [-(2**63), -(2**32), -(2**31), -1, 0, 1, 2**31 - 1, 2**31, 2**32 + 1, 2**63 - 1]
 
 
@@ -250,13 +252,19 @@ def test_the_norms_bits_ignore_its_batch_for_many_seeds(dtype):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("both_paths")
-@pytest.mark.parametrize("name", MATRIX_PRODUCTS)
+@pytest.mark.parametrize("name", INVARIANT_PRODUCTS)
 def test_batch_invariant_products(name):
     a, b, scale_a, scale_b = fp8_operands(5000, 576, 2048)
     x, ids, weights = randn(5000, 2048), torch.randint(8, (5000, 2), device=DEVICE), scales(5000, 2)
     up, down = (nq.pack_mxfp4_weight(*checkpoint(8, n, 2048)) for n in (4096, 2048))
     offs, bias = tensor([0, 3, 3, 200, 900, 901, 4000, 5000]), randn(8, 2048)
+    dense, *int4 = (
+        nq.pack_int4_weight(random_bytes(*shape, 1024), randn(*shape, 16) / 64)
+        for shape in ((576,), (8, 4096), (8, 2048))
+    )
     arguments = {
+        "int4_linear": lambda m: ((x[:m], dense), {}),
+        "int4_moe": lambda m: ((x[:m], ids[:m], weights[:m], *int4), {}),
         "mxfp4_grouped_gemm": lambda m: ((x[:m], down, offs), {"bias": bias}),
         "mxfp4_moe": lambda m: ((x[:m], ids[:m], weights[:m], up, down), {"down_bias": bias}),
         "fp8_block_gemm": lambda m: ((a[:m], b, scale_a[:m], scale_b), {"bias": bias[0, :576]}),
@@ -274,7 +282,7 @@ def test_batch_invariant_products(name):
         assert_same_bits(run(rows), whole[:rows])
 
 
-@pytest.mark.parametrize("name", MATRIX_PRODUCTS)
+@pytest.mark.parametrize("name", INVARIANT_PRODUCTS)
 def test_batch_invariant_products_are_right(name):
     call = make(name)
 
@@ -320,6 +328,9 @@ def test_a_cache_beyond_32_bit_offsets():
         ("mxfp4_grouped_gemm", "offs"),
         ("mxfp4_moe", "topk_ids"),
         ("mxfp4_moe", "expert_map"),
+        ("fp8_grouped_gemm", "offs"),
+        ("fp8_moe", "topk_ids"),
+        ("fp8_moe", "expert_map"),
         ("mla_rope_cache", "positions"),
         ("mla_rope_cache", "slot_mapping"),
     ],

@@ -16,6 +16,7 @@ from benchmarks.options import ROOT
 from ntops_quant.runtime.compiler import launch, offline
 from tests.calls import NAMES, assert_same_results, make
 from tests.machine_code import meta
+from tests.runtime.test_compile import fp8_layer, int4_weight
 from tests.support import DEVICE, E4M3, F32
 
 BYTES, INT32 = torch.uint8, torch.int32
@@ -89,6 +90,12 @@ def grouped():
     return lambda m: nq.mxfp4_grouped_gemm(meta(4 * m, 2880), weight, meta(32, dtype=INT32))
 
 
+def int4(n, k):
+    weight = int4_weight(n, k)
+
+    return lambda m: nq.int4_linear(meta(m, k), weight)
+
+
 def small(name):
     call = make(name).on_meta()
 
@@ -103,6 +110,9 @@ def small(name):
 LAYERS = {
     "gpt-oss-120b": (lambda: moe(128, 2880), 19),
     "grouped": (grouped, 6),
+    "fp8 experts": (lambda: fp8_layer, 99),
+    "int4": (lambda: int4(4096, 14336), 99),
+    "o_proj": (lambda: linear(7168, 16384), 99),
     "kv_a": (lambda: linear(576, 7168), 31),
     **{
         name: (lambda name=name: small(name), most)
@@ -138,6 +148,7 @@ def test_no_token_count_compiles_after_the_warm_up(layer):
 
     launch.kernel.cache_clear()
 
+    print("COUNT", layer, warm, len(compiled))
     assert 0 < warm == len(compiled) <= most
 
 
