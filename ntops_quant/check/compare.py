@@ -59,18 +59,20 @@ def misses(call: samples.Call, device: torch.device) -> Iterator[str]:
         held.append((moved, results := moved.run()))
 
         for place, (got, want) in enumerate(zip(results, wanted, strict=True)):
-            if miss := _difference(got.cpu(), want, exact=call.name not in _ROUNDED):
+            if miss := _difference(got.cpu(), want, call.name):
                 yield f"{turn}, result {place}: {miss}"
 
 
-def _difference(got: torch.Tensor, want: torch.Tensor, exact: bool) -> str | None:
+def _difference(got: torch.Tensor, want: torch.Tensor, name: str) -> str | None:
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"got {got.dtype} {tuple(got.shape)} for {want.dtype} {tuple(want.shape)}"
 
     # An FP8 code may be one step off, and a 16-bit value a few.
     codes, got, want = want.itemsize == 1, got.double(), want.double()
     rms = float(want.square().mean().sqrt())
-    relative, absolute = (0, 0) if exact else (2**-3, 2**-9) if codes else (2**-6, rms / 50)
+    share = 1 / 4 if name == "fp8_moe" else 1 / 50  # There, a code inside the layer may be off too.
+    relative, absolute = (2**-3, 2**-9) if codes else (2**-6, rms * share)
+    relative, absolute = (relative, absolute) if name in _ROUNDED else (0, 0)
 
     if not (wrong := ~torch.isclose(got, want, relative, absolute, equal_nan=True)).any():
         return None

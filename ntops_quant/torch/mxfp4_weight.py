@@ -44,11 +44,11 @@ class Mxfp4Weight(torch.nn.Module):
 
     @property  # type: ignore[no-redef]
     def spread(self) -> int:
-        return mxfp4_spread.current(self._buffers["tops"], self.__dict__["spread"])  # type: ignore[arg-type]
+        return mxfp4_spread.current(self._buffers["tops"], self._spread)  # type: ignore[arg-type]
 
     @spread.setter
     def spread(self, spread: int) -> None:
-        self.__dict__["spread"] = spread
+        self._spread = spread
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -107,11 +107,15 @@ class Mxfp4Weight(torch.nn.Module):
         return super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"spread": self.spread}
+        state = super().__getstate__() | {"spread": self.spread}
+        del state["_spread"]
+
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle may hold the fields alone, without a module's state.
         super().__setstate__(vars(Mxfp4Weight(**state)) if "words" in state else state)
+        self._spread = vars(self).pop("spread", state["spread"])
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool

@@ -23,8 +23,10 @@ def fp8_experts(
         return pipeline_tiles(64, width, 1, math.gcd(steps, 2), band=1)._replace(listed=True)
 
     # Two steps to a stage read longer runs of each row, which the memory serves faster.
-    if tma and role == "gate_up" and per_expert <= 12:
-        return pipeline_tiles(64, 64, 1, math.gcd(steps, 2), band=1)._replace(listed=True)
+    if tma and role == "gate_up" and per_expert <= 80 and steps % 2 == 0:
+        height = 64 if per_expert <= 48 else 128
+
+        return Fp8Tiles(height, 128, 1, 2, 8, height // 64, steps=2, band=1, listed=True)
 
     if tma and (per_expert > 22 or role == "gate_up"):
         height = 64 if per_expert <= 48 else 128

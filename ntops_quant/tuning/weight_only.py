@@ -10,8 +10,6 @@ from ntops_quant.tuning.sizes import cdiv, even_splits
 # What an H100 takes for 64 of K, by the height of a tile that is 128 wide.
 _STEP_MICROSECONDS = {64: 0.28, 128: 0.41, 192: 0.66, 256: 0.75}
 
-_WIDE: dict[str, Any] = {"block_n": 256, "block_k": 64}
-
 
 class PackedTiles(NamedTuple):
     heights: tuple[int, ...]  # An expert's last tile takes the lowest that holds its rows.
@@ -63,7 +61,16 @@ def mxfp4_grouped_gemm(
 
     # With a short K, a program's start counts. There are fewer wide tiles, and a list is quicker.
     if k <= 1024 and rows > 64:
-        return tiles._replace(listed=experts > 64, **(_WIDE if per_expert <= 6 else {}))
+        if per_expert <= 24 and role == "down":
+            tiles = PackedTiles(
+                (16 if per_expert <= 6 else 32,), 256, 64, 4, 3 + (per_expert <= 6), False
+            )
+
+        return tiles._replace(listed=experts > 64)
+
+    # The more experts, the longer each program searches their ends.
+    if experts > 256 and rows > 512:
+        return tiles._replace(block_n=128, listed=True)
 
     return tiles
 
@@ -113,6 +120,13 @@ def packed_linear(m: int, n: int, k: int, invariant: bool, target: Target) -> Pa
         splits = even_splits(wanted, cdiv(k, 128))
 
         return PackedTiles((16 if m <= 16 else 32,), block_n, 128, 4, 4, False, splits)
+
+    if m <= 64 and cdiv(n, 128) < target.processors:
+        splits = even_splits(
+            1 if invariant else 2 * target.processors // cdiv(n, 128), cdiv(k, 128)
+        )
+
+        return PackedTiles((64,), 128, 128, 4, 3, False, splits)
 
     rows, steps = m + -m % 64, cdiv(k, 64)
 

@@ -100,15 +100,17 @@ def test_scaled_mm_gives_fp8_results_as_torch_does(asked, dtype):
     scale, recipe = torch.tensor(0.5, device=DEVICE), ScalingType.TensorWise
     arguments = a, b.T, scale, recipe, scale, recipe
     got = dropin.scaled_mm(*arguments, output_dtype=asked)
-    theirs = F.scaled_mm(
-        *(x.cpu() if isinstance(x, torch.Tensor) else x for x in arguments), output_dtype=asked
-    )
+    want = (a.cpu().float() @ b.cpu().float().T / 4).to(dtype)
 
-    assert got.dtype == theirs.dtype == dtype
-    assert torch.equal(
-        got.cpu().float(), (a.cpu().float() @ b.cpu().float().T / 4).to(dtype).float()
-    )
-    assert torch.equal(got.cpu().float(), theirs.float())
+    assert got.dtype == dtype
+    assert torch.equal(got.cpu().float(), want.float())
+
+    # Torch 2.11 has no such product on the CPU.
+    if torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm_v2", "CPU"):
+        on_cpu = (x.cpu() if isinstance(x, torch.Tensor) else x for x in arguments)
+        theirs = F.scaled_mm(*on_cpu, output_dtype=asked)
+
+        assert theirs.dtype == dtype and torch.equal(theirs.float(), want.float())
 
     large = dropin.scaled_mm(a, b.T, scale * 2**20, recipe, scale, recipe, output_dtype=asked)
 

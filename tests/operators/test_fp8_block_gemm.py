@@ -81,6 +81,13 @@ def test_tile_rules(m, n, k, processors, tile, monkeypatch):
         assert tuning.fp8_block_gemm(m, n, k, 128, 128, True, False, target)[:3] == tile
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [640, 2048])
+@pytest.mark.parametrize("block", [(-1, -1), (256, 128)], ids=str)
+def test_two_parts_of_a_tile_that_share_their_scales(k, block):
+    check(make(1024, 4096, k, block, block))
+
+
 @pytest.mark.usefixtures("both_paths")
 def test_many_rows():
     check(make(200, 40, 1040, dtypes=(E4M3, E5M2), bias=randn(40)))

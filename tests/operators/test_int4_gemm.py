@@ -251,3 +251,12 @@ def test_bad_calls():
 
 def test_many_experts_with_a_short_k_have_their_tiles_listed():
     check_layer(33, 80, 32, 32, 2)
+
+
+def test_a_plan_tells_weights_with_and_without_zero_points_apart(recordings):
+    x = randn(2, 64)
+
+    for zeros in (True, False, True, False):
+        check_linear(x, checkpoint(24, 64, zeros=zeros))
+
+    assert len(recordings) == 2

@@ -48,7 +48,7 @@ def test_unpack_returns_the_checkpoint(n, k, flat):
 
 
 def test_packing_in_batches(monkeypatch):
-    monkeypatch.setattr("ntops_quant.torch.mxfp4_weight._BYTES_AT_ONCE", 1024)
+    monkeypatch.setattr("ntops_quant.formats.runs._BYTES_AT_ONCE", 1024)
     blocks, scales = checkpoint(5, 16, 64, 120, 121)
     scales[0, 0, 0] = 90
     weight = pack_mxfp4_weight(blocks, scales)

@@ -1,11 +1,14 @@
 """The back ends read the pair: here, ones that the package does not have."""
 
 import functools
+import subprocess
+import sys
 
 import ninetoothed.language as ntl
 import pytest
 from ninetoothed import Tensor
 
+from benchmarks.options import ROOT
 from ntops_quant import runtime
 from ntops_quant.runtime import Loop, Pipeline
 from ntops_quant.runtime.compiler import offline
@@ -130,3 +133,25 @@ def test_a_target_without_tma_goes_to_the_triton_back_end():
         multiply(relu, meta(9, K), meta(N, K), meta(1, N), pipeline=Pipeline(2, 1, 3, 1))
 
     assert "mma.sync" in kernels[0].asm["ptx"]
+
+
+@NEEDS_GLUON
+def test_the_assembler_keeps_both_totals_of_a_warpgroup():
+    arguments = meta(150, K), meta(N, K), meta(1, N)
+    (code,) = compiled(lambda: multiply(relu, *arguments, pipeline=Pipeline(1, 5, 1, 1)))
+
+    # Five steps of two parts, of which each thread has 32 values.
+    assert count(code, r"FFMA R\d+, R\d+, 1,") == 5 * 2 * 32
+
+
+@NEEDS_GLUON
+def test_a_call_on_the_cpu_leaves_the_compiler_whole():
+    program = """
+import torch, ntops_quant
+ntops_quant.rms_norm_gated(torch.ones(2, 8), torch.ones(8))
+
+from tests.runtime.test_compile import compiled, linear
+compiled(lambda: linear(999))
+"""
+
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)

@@ -1,6 +1,7 @@
 """Each word of the dialect, in a pair of its own."""
 
 import functools
+from copy import deepcopy
 
 import pytest
 import torch
@@ -14,8 +15,21 @@ from tests.support import DEVICE, F32, randn
 
 
 def run(arrangement, application, tensors, **arguments):
-    target = runtime.target_of(arguments["y"].device)
+    target, fresh = (
+        runtime.target_of(arguments["y"].device),
+        [t if t.constexpr else deepcopy(t) for t in tensors],
+    )
     runtime.kernel(lambda: (arrangement, application, tensors), target, warps=1)(**arguments)
+
+    # The interpreter accepts more than the compiler does.
+    if target.interpreted:
+        with offline.compiling("sm_80"):
+            run(
+                arrangement,
+                application,
+                fresh,
+                **{n: t if t is None else t.to("meta") for n, t in arguments.items()},
+            )
 
     return arguments["y"]
 

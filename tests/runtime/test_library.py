@@ -47,6 +47,7 @@ def opcheck(call, **changes):
 
 def test_the_list_of_operators_is_whole():
     others = {"Mxfp4Weight", "pack_mxfp4_weight", "unpack_mxfp4_weight", "warm_up"}
+    others |= {"Int4Weight", "pack_int4_weight", "unpack_int4_weight"}
 
     assert set(NAMES) == set(ntops_quant.__all__) - others
     assert pickle.loads(pickle.dumps(ntops_quant.fp8_linear)) is ntops_quant.fp8_linear

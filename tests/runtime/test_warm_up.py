@@ -108,12 +108,12 @@ def small(name):
 
 # With each layer, the most kernels that it may take; `docs/serving.md` states these.
 LAYERS = {
-    "gpt-oss-120b": (lambda: moe(128, 2880), 19),
-    "grouped": (grouped, 6),
-    "fp8 experts": (lambda: fp8_layer, 99),
-    "int4": (lambda: int4(4096, 14336), 99),
-    "o_proj": (lambda: linear(7168, 16384), 99),
-    "kv_a": (lambda: linear(576, 7168), 31),
+    "gpt-oss-120b": (lambda: moe(128, 2880), 22),
+    "grouped": (grouped, 5),
+    "fp8 experts": (lambda: fp8_layer, 25),
+    "int4": (lambda: int4(4096, 14336), 13),
+    "o_proj": (lambda: linear(7168, 16384), 14),
+    "kv_a": (lambda: linear(576, 7168), 19),
     **{
         name: (lambda name=name: small(name), most)
         for name, most in {
@@ -148,7 +148,6 @@ def test_no_token_count_compiles_after_the_warm_up(layer):
 
     launch.kernel.cache_clear()
 
-    print("COUNT", layer, warm, len(compiled))
     assert 0 < warm == len(compiled) <= most
 
 

@@ -52,8 +52,10 @@ def generate(
     for step in (generator, generation.Tritonizer(), generation._BinOpSimplifier()):
         step.visit(tree)
 
-    # NineToothed writes a whole slice as `None:None:None`.
-    return ast.unparse(ast.fix_missing_locations(tree)).replace("None:None:None", ":") + "\n"
+    # NineToothed has two spellings of a whole slice, and Triton takes neither.
+    text = ast.unparse(ast.fix_missing_locations(tree)) + "\n"
+
+    return text.replace("None:None:None", ":").replace("slice(None, None, None)", ":")
 
 
 def execute(source: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import ast
 import contextlib
 import dataclasses
 import functools
+import importlib
 import inspect
 import textwrap
 import types
@@ -78,6 +79,10 @@ def _on_host(arguments: Sequence[Any]) -> Iterator[list[Any]]:
 
 @contextlib.contextmanager
 def _interpreting() -> Iterator[None]:
+    # Triton imports its compiler on first use, which would then keep the patched builtins for good.
+    importlib.import_module("triton.compiler.code_generator")
+    stock._implicit_cvt(0)
+
     saved = [(owner, dict(vars(owner))) for owner in _PATCHED]
 
     try:

@@ -73,7 +73,10 @@ class _Writer:
 
         # Low tiles hide the epilogue's loads behind the loop. Tall ones lack registers.
         def read(where: Place) -> str:
-            if sizes[0] >= 128 or not parts[0] or not _is_row_of_grid(where):
+            row = sizes[0] < 128 and parts[0] and _is_row_of_grid(where)
+
+            # A column may be gathered, and its two loads in turn are much of a short loop's time.
+            if not (row or (where.shape == (loop.height, 1) and loop.steps <= 12)):
                 return self._tiles.read(where)
 
             early[loaded := f"{ONCE}({self._tiles.load(where)})"] = None

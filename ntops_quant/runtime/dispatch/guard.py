@@ -67,8 +67,9 @@ def write(source: Source, arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
             parts, sizes = value.as_tensors()
             tensors |= (named := {f"_{name}_{i}": part for i, part in enumerate(parts)})
             source.require(f"type({name}) is {source.name(type(value))}")
-            source.lines.append(f"({', '.join(named)},), _sizes = {name}.as_tensors()")
-            source.require(f"_sizes == {source.name(sizes)}")
+            source.lines.append(f"_parts, _sizes = {name}.as_tensors()")
+            source.require(f"_sizes == {source.name(sizes)}", f"len(_parts) == {len(parts)}")
+            source.lines.append(f"{', '.join(named)}, = _parts")
         else:
             options.append(_same(source, name, value))
 

@@ -104,6 +104,16 @@ def never() -> gl.tensor:
 
 
 @gluon.jit
+def other_zeros(zeros: gl.tensor, never: gl.tensor) -> gl.tensor:
+    """Return zeros for a second total, which the assembler cannot prove equal to the first.
+
+    `ptxas` overlooks that a `wgmma` changes its registers. Where two totals start equal and take
+    the same factors, it would compute only one of them.
+    """
+    return gl.where(never, 1.0, zeros)
+
+
+@gluon.jit
 def add(total: gl.tensor, product: gl.tensor, factor: gl.tensor) -> gl.tensor:
     """Round once for each step, whatever the tile, so that a row's bits do not depend on it.
 

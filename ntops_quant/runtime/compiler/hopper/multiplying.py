@@ -31,7 +31,8 @@ class Multiplying(Writer):
 
     def lines(self) -> list[str]:
         turn, width = self._turn(), self._loop.width
-        body = [f"nq_total{i} = nq_zero" for i in range(len(self._sums))] + ["nq_product = nq_zero"]
+        body = ["nq_product, nq_total0 = nq_zero, nq_zero"]
+        body += ["nq_total1 = nq_device.other_zeros(nq_zero, nq_never)"] * (len(self._sums) > 1)
         body += (f"{name}_next = {self._at(*load, '0')}" for load, name in self._ahead.items())
         epilogue = [line for part in self._parts for line in self._epilogue(part)]
         body += [*(f"_ = {load}" for load in self._early), *self._each_turn(turn), *epilogue]
