@@ -3,7 +3,6 @@
 from tests.integrations.vllm_ranks import host  # isort: skip  # noqa: F401
 
 import importlib.metadata
-import logging
 
 import pytest
 import torch
@@ -50,13 +49,11 @@ def log(monkeypatch):
     for once in (layers.runs, vllm.logger._print_info_once, vllm.logger._print_warning_once):
         once.cache_clear()
 
-    lines, handler = [], logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    layers.logger.addHandler(handler)
+    # vLLM 0.35 drops a logger's handlers when it builds its first configuration.
+    lines = []
+    monkeypatch.setattr(layers.logger, "handle", lambda record: lines.append(record.getMessage()))
 
-    yield lines
-
-    layers.logger.removeHandler(handler)
+    return lines
 
 
 def finish(model, config):

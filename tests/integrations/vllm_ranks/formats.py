@@ -10,6 +10,7 @@ from vllm.config import LoadConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExpertsBase
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonWNA16Experts
 from vllm.model_executor.layers.quantization import auto_awq
 from vllm.model_executor.model_loader import ShardedStateLoader, reload
 from vllm.model_executor.model_loader import utils as loading
@@ -31,9 +32,10 @@ OTHERS = r".*(self_attn\..*|mlp\.gate|lm_head)$"
 
 
 @pytest.fixture(autouse=True)
-def marlin(monkeypatch):
+def backends(monkeypatch):
     """vLLM builds 4-bit experts only where it has a backend for them, and a CPU has none."""
-    monkeypatch.setattr(MarlinExpertsBase, "_supports_current_device", staticmethod(lambda: True))
+    for backend in (MarlinExpertsBase, TritonWNA16Experts):
+        monkeypatch.setattr(backend, "_supports_current_device", staticmethod(lambda: True))
 
 
 @pytest.fixture(autouse=True)
