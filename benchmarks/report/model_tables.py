@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from benchmarks import results
-from benchmarks.report import tables
-from benchmarks.report.tables import table
+from benchmarks.report import summaries, tables
+from benchmarks.report.markdown import table
 from benchmarks.results import Results
 
 _THROUGHPUT = """\
@@ -61,7 +61,7 @@ def _engine(run: Results) -> list[str]:
     return [
         f"## vLLM's engine on {run['gpu']}",
         _provenance(run),
-        tables.figure(run, "engine"),
+        tables.figure(run, "engine") * bool(speeds),
         _THROUGHPUT,
         table(["model", "workload", *sides], speeds),
         _AGREEMENT,
@@ -102,4 +102,4 @@ def _perplexity(run: Results) -> list[str]:
 def _provenance(run: Results) -> str:
     rows = [run | row for row in run["rows"]] or [run]
 
-    return f"Measured {tables.stamps(rows)}. {tables.conditions(run)}"
+    return f"{summaries.stamps(rows)} {tables.conditions(run)}"

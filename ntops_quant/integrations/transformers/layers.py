@@ -8,9 +8,12 @@ from transformers.pytorch_utils import Conv1D
 
 import ntops_quant
 from ntops_quant import nn
+from ntops_quant.integrations.transformers import stored, stored_int4
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
-QUANTIZED = (nn.Fp8Linear, nn.Mxfp4Linear, nn.Mxfp4Experts)
+HELD = ("blocks", "scales", "zeros")
+FP8, INT4 = (nn.Fp8Linear, nn.Fp8Experts), (nn.Int4Linear, nn.Int4Experts)
+QUANTIZED = (*FP8, *INT4, nn.Mxfp4Linear, nn.Mxfp4Experts)
 
 Codes = tuple[torch.Tensor, torch.Tensor]
 
@@ -27,13 +30,16 @@ def matrix(module: Any) -> torch.Tensor:
     return module.weight.T if isinstance(module, Conv1D) else module.weight
 
 
-def quantize(module: Any, fmt: str) -> torch.nn.Module:
+def quantize(module: Any, fmt: str, group_size: int) -> torch.nn.Module:
     if is_gpt_oss_experts(module):
         weights = (getattr(module, part).mT for part in PROJECTIONS)
 
         return mxfp4(module, [ntops_quant.mxfp4_quant(w, scale_mode="even") for w in weights])
 
     linear: Any = types.SimpleNamespace(weight=matrix(module), bias=module.bias)
+
+    if fmt == "int4":
+        return nn.Int4Linear.from_linear(linear, group_size)
 
     return (nn.Fp8Linear if fmt == "fp8" else nn.Mxfp4Linear).from_linear(linear)
 
@@ -50,6 +56,23 @@ def mxfp4(module: Any, codes: list[Codes]) -> torch.nn.Module:
     biases = module.gate_up_proj_bias, module.down_proj_bias
 
     return nn.Mxfp4Experts(gate_up, down, *biases, alpha=module.alpha, limit=module.limit)
+
+
+def pack(module: Any, weight: stored.Weight) -> torch.nn.Module:
+    """Return the layer for 4-bit tensors that were loaded into `module`, under `HELD`'s names."""
+    if isinstance(weight, stored_int4.Weight):
+        tensors = [getattr(module, f"weight_{end}").data for end in HELD[: len(weight.tensors)]]
+
+        return nn.Int4Linear(weight.pack(tensors), module.bias)
+
+    codes = []
+
+    for part in PROJECTIONS if is_gpt_oss_experts(module) else ("weight",):
+        blocks, scales = (getattr(module, f"{part}_{end}").data for end in HELD[:2])
+        lifted = (blocks[None], scales[None]) if scales.ndim == 2 else (blocks, scales)
+        codes.append((lifted[0].view(torch.uint8), lifted[1]))
+
+    return mxfp4(module, codes)
 
 
 def adopt(module: Any) -> nn.Fp8Linear:
