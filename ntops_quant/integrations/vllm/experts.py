@@ -41,7 +41,7 @@ class Experts(routed.Method):
 
         return self._packed[1].weight(layer).shape
 
-    def run(self, layer: Any, *routes: torch.Tensor, **options: Any) -> torch.Tensor:
+    def run(self, layer: Any, *routes: Any, **options: Any) -> torch.Tensor:
         weights = (projection.weight(layer) for projection in self._packed)
         options["gate_up_bias"] = getattr(layer, "w13_bias", None)
         options["down_bias"] = getattr(layer, "w2_bias", None)

@@ -40,7 +40,7 @@ class Experts(routed.Method):
 
         return layer.w2_weight.shape, self._block
 
-    def run(self, layer: Any, *routes: torch.Tensor, **options: Any) -> torch.Tensor:
+    def run(self, layer: Any, *routes: Any, **options: Any) -> torch.Tensor:
         names = "w13_weight", "w2_weight", f"w13_{self._scale}", f"w2_{self._scale}"
         weights = (getattr(layer, name) for name in names)
         options |= {"block": self._block, "pow2_scale": self._pow2}

@@ -99,7 +99,7 @@ class Experts(routed.Method):
 
         return *self._packed[1].numbers, source.has_zeros
 
-    def run(self, layer: Any, *routes: torch.Tensor, **options: Any) -> torch.Tensor:
+    def run(self, layer: Any, *routes: Any, **options: Any) -> torch.Tensor:
         weights = (projection.weight(layer) for projection in self._packed)
 
         return ntops_quant.int4_moe(*routes, *weights, batch_invariant=self._invariant, **options)

@@ -33,7 +33,7 @@ class Method:
         """Take the loaded weights. Return what tells their kernels from another layer's."""
         raise NotImplementedError
 
-    def run(self, layer: Any, *routes: torch.Tensor, **options: Any) -> torch.Tensor:
+    def run(self, layer: Any, *routes: Any, **options: Any) -> torch.Tensor:
         """`routes` are the tokens, their ids and their weights."""
         raise NotImplementedError
 
@@ -118,8 +118,8 @@ def take_over(ours: type[Method], *names: str) -> None:
 
 def _method(layer: Any, *arguments: Any, **options: Any) -> Any:
     method, moe = _STOCK(layer, *arguments, **options), layer.moe_config
-    stock = type(method)
-    ours = _METHODS.get(stock.__name__) if stock.__module__.startswith("vllm.") else None
+    stock: Any = type(method)
+    ours: Any = _METHODS.get(stock.__name__) if stock.__module__.startswith("vllm.") else None
 
     if ours is None or (own := ours.obstacles(method, layer)) is None:
         return method
