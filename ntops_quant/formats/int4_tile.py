@@ -25,7 +25,7 @@ def weight_format(group: int, stored: str, dtype: str, ptx: bool, free_joins: bo
 def decode_packed(
     words: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor | None,
+    zeros: "tl.tensor | None",  # Triton 3.1 would evaluate the `|`.
     tops: None,
     stored: tl.constexpr,
     dtype: tl.constexpr,
@@ -56,7 +56,7 @@ def decode_packed(
 def decode_by_shifts(
     words: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor | None,
+    zeros: "tl.tensor | None",  # Triton 3.1 would evaluate the `|`.
     tops: None,
     stored: tl.constexpr,
     dtype: tl.constexpr,
@@ -76,8 +76,8 @@ def decode_by_shifts(
         codes, (scales.shape[0], word.shape[0] * 32 // scales.shape[0], word.shape[4])
     )
 
-    zero = 8.0 if zeros is None else _rows_last(zeros, tl.int16).to(tl.float32)
-    values = (codes - (zero + 2.0**23)) * _rows_last(scales, stored).to(tl.float32)
+    zero = 8.0 if zeros is None else _rows_last(zeros, tl.int16)
+    values = (codes - (zero + 2.0**23)) * _rows_last(scales, stored)
 
     return tl.trans(tl.reshape(values, (word.shape[0] * 32, word.shape[4])).to(dtype))
 
@@ -120,7 +120,7 @@ def _by_row(words: tl.tensor, dtype: tl.constexpr, wanted: tl.constexpr) -> tl.t
 
 @triton.jit
 def _rows_last(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Return `[group, 1, row]`."""
+    """Return `[group, 1, row]` in fp32."""
     groups: tl.constexpr = words.shape[0]
 
     if dtype == tl.float32:
@@ -131,4 +131,14 @@ def _rows_last(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         word = tl.reshape(words, (groups, words.numel // groups // 8, 1, 8))
         values = (word >> tl.arange(0, 2)[None, None, :, None] * 16).to(tl.int16)
 
-    return tl.reshape(values, (groups, 1, values.numel // groups)).to(dtype, bitcast=True)
+    values = tl.reshape(values, (groups, 1, values.numel // groups))
+
+    # Triton 3.1 cannot reinterpret as a type that is a parameter.
+    if dtype == tl.float16:
+        values = values.to(tl.float16, bitcast=True)
+    elif dtype == tl.bfloat16:
+        values = values.to(tl.bfloat16, bitcast=True)
+    elif dtype == tl.float32:
+        values = values.to(tl.float32, bitcast=True)
+
+    return values.to(tl.float32)

@@ -52,7 +52,7 @@ class Int4Linear(_Packed, QuantizedLinear):
         """Round a layer's weight to nearest, without zero points. The scales get its dtype.
 
         Args:
-            group_size: 32, 64 or a multiple of 128 that divides `in_features`, or -1 for a row.
+            group_size: 32, 64, 128 or 256, which divides `in_features`, or -1 for a row.
         """
         weight = linear.weight.detach()
         width = weight.shape[1]

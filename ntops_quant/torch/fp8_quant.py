@@ -251,6 +251,7 @@ def cast_groups(
     count = 0 if x.shape[-1] % group else scale.shape[-1]
     tensors = q.view(torch.uint8), scales.stored(scale), x, *(() if up is None else (up,))
     codes, factors, x, *ups = views.groups(count, *tensors)
+    tiles = tuning.silu_cast(x.numel(), group) if ups else tuning.cast(x.numel(), group, True)
     runtime.kernel(
         group_kernel.premake,
         target,
@@ -262,5 +263,5 @@ def cast_groups(
         fmt=checks.FP8_FORMATS[q.dtype],
         native=target.fp8_dot,
         ptx=target.ptx,
-        **tuning.cast(x.numel(), group, True)._asdict(),
+        **tiles._asdict(),
     )(q=codes, x=x, up=ups[0] if ups else None, scales=factors, bound=bound, eps=eps)

@@ -8,7 +8,7 @@ from ntops_quant.tuning.block_scaled import (
     fp8_block_gemm,
 )
 from ntops_quant.tuning.block_scaled_experts import fp8_experts
-from ntops_quant.tuning.casts import CastTiles, block_cast, cast
+from ntops_quant.tuning.casts import CastTiles, block_cast, cast, silu_cast
 from ntops_quant.tuning.norm import NormTiles, rms_norm_gated
 from ntops_quant.tuning.rope import RopeTiles, mla_rope_cache
 from ntops_quant.tuning.routes import (
@@ -44,6 +44,7 @@ __all__ = [
     "mxfp4_grouped_gemm",
     "packed_linear",
     "rms_norm_gated",
+    "silu_cast",
     "sort_routes",
     "sum_routes",
 ]

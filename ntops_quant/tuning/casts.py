@@ -29,6 +29,13 @@ def cast(elements: int, group: int, whole: bool, bits: int = 8) -> CastTiles:
     return CastTiles(size // chunk, chunk, size * bits // (32 * 128))
 
 
+def silu_cast(elements: int, group: int) -> CastTiles:
+    """Each value takes an exponential and a division, so a small call uses twice the threads."""
+    tiles = cast(elements, group, True)
+
+    return tiles._replace(block=max(1, tiles.block // 2)) if elements < 1 << 19 else tiles
+
+
 def block_cast(height: int, group: int) -> CastTiles:
     chunk = min(ceil_pow2(group), 1024)
     block = min(ceil_pow2(height), 16384 // chunk)

@@ -3,15 +3,18 @@
 import functools
 import subprocess
 import sys
+import types
 
 import ninetoothed.language as ntl
 import pytest
+import triton
 from ninetoothed import Tensor
 
 from benchmarks.options import ROOT
 from ntops_quant import runtime
 from ntops_quant.runtime import Loop, Pipeline
 from ntops_quant.runtime.compiler import offline
+from ntops_quant.runtime.compiler.hopper import assembler
 from ntops_quant.runtime.target import HOPPER
 from tests.machine_code import compiled, count, meta
 from tests.support import BF16, assert_close, padded, randn
@@ -155,3 +158,13 @@ compiled(lambda: linear(999))
 """
 
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
+@NEEDS_GLUON
+def test_the_assembler_follows_a_newer_one_that_triton_is_given_later(monkeypatch):
+    """Triton then writes PTX that the assemblers which it brings cannot read."""
+    assembler.ptxas()
+    newer = types.SimpleNamespace(version="99.0")
+    monkeypatch.setattr(type(triton.knobs.nvidia), "ptxas", newer)
+
+    assert assembler.ptxas() is newer

@@ -35,8 +35,9 @@ class Weight(stored.Weight):
     def kernel_group(self) -> int | None:
         """The group for the GEMM, which takes no short one: 576 columns in 128s become 64s."""
         size, width = math.gcd(self.block[1], self.shape[1]), self.shape[1]
+        size = size if size == width else math.gcd(size, 256)
 
-        return size if width % 8 == 0 and (size in (32, 64, width) or size % 128 == 0) else None
+        return size if width % 8 == 0 and size in (32, 64, 128, 256, width) else None
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         """A cast has destroyed the words in `codes`, so these come from the file again."""

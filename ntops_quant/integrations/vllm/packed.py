@@ -114,8 +114,7 @@ class Int4(_Packed):
 def int4_obstacles(group_size: int, act_order: bool) -> dict[str, object]:
     return {
         "the checkpoint has act-order (`desc_act`, or `actorder: group`)": act_order,
-        f"the groups have {group_size} columns": group_size not in (-1, 32, 64)
-        and group_size % 128,
+        f"the groups have {group_size} columns": group_size not in (-1, 32, 64, 128, 256),
     }
 
 

@@ -77,7 +77,9 @@ def _load(pointers: Any, mask: Any, other: Any, *_: Any, **__: Any) -> Any:
 
 
 def _store(pointers: Any, value: Any, mask: Any, *_: Any, **__: Any) -> None:
-    memory, places, wanted = _locate(pointers, mask, value.data.dtype)
+    # Not the value's own dtype: NumPy widens a sum of integers to 64 bits.
+    dtype = np.dtype(stock._get_np_dtype(pointers.get_element_ty()))
+    memory, places, wanted = _locate(pointers, mask, dtype)
     memory[places] = np.broadcast_to(value.data, wanted.shape)[wanted]
 
 

@@ -4,7 +4,6 @@ Both act only on kernels that carry `tag()`, which is thereby part of Triton's c
 """
 
 import contextlib
-import functools
 import hashlib
 import re
 from collections.abc import Iterator
@@ -12,6 +11,8 @@ from typing import Any
 from unittest import mock
 
 import triton
+
+_MARK = "ntops_quant pipeline"
 
 # Gluon makes four warps meet before they wait for a stage, and before one thread arrives for them.
 _PLAIN = r"(?:(?!.*(?:bar\.|barrier|\.shared|matrix|cp\.async|wgmma|\$L__BB|bra\b)).*\n)*?"
@@ -34,11 +35,11 @@ def without_meetings(ptx: str) -> str:
     return ptx
 
 
-@functools.cache
 def ptxas() -> Any:
     """Return the newest assembler that Triton brings and that needs no newer driver than its own.
 
-    From 12.9 on, it interleaves a product's scaling with the next product better.
+    From 12.9 on, it interleaves a product's scaling with the next product better. The choice is
+    made anew each time: `torch.compile` gives Triton another assembler, and with it newer PTX.
     """
     tools = [triton.knobs.nvidia.ptxas]
 
@@ -54,7 +55,7 @@ def ptxas() -> Any:
 def tag() -> str:
     rewrites = hashlib.sha256(repr(_REWRITES).encode()).hexdigest()[:8]
 
-    return f"ntops_quant pipeline, ptxas {ptxas().version}, rewrites {rewrites}"
+    return f"{_MARK}, ptxas {ptxas().version}, rewrites {rewrites}"
 
 
 @contextlib.contextmanager
@@ -64,7 +65,7 @@ def assembling() -> Iterator[None]:
     stock = compiler.CUDABackend.make_cubin
 
     def make_cubin(backend: Any, ptx: str, *arguments: Any) -> bytes:
-        if tag() not in ptx:
+        if _MARK not in ptx:
             return stock(backend, ptx, *arguments)
 
         with mock.patch.object(compiler, "get_ptxas", lambda _: ptxas()):
