@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 import triton
+from triton._C import libtriton
 from triton.runtime import cache
 
 TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
@@ -39,6 +40,16 @@ def using_driver(driver: Any) -> contextlib.AbstractContextManager[Any]:
     holder = triton.runtime.driver
 
     return mock.patch.object(holder, "_active" if "_active" in vars(holder) else "active", driver)
+
+
+def keeping_subnormals() -> contextlib.AbstractContextManager[Any]:
+    """For NVIDIA's GPUs, an older Triton makes `div_rn` flush subnormals to zero."""
+    nvidia = getattr(libtriton, "nvidia", None)
+
+    if TRITON >= (3, 6) or not hasattr(nvidia, "set_nvvm_reflect_ftz"):
+        return contextlib.nullcontext()
+
+    return mock.patch.object(nvidia, "set_nvvm_reflect_ftz", lambda _: None)
 
 
 def default_cache_name() -> str:

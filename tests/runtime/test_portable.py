@@ -41,6 +41,9 @@ def assert_fits(call, gpu):
     for kernel in kernels:
         assert kernel.metadata.shared <= offline.GPUS[gpu].shared_bytes
 
+        # The casts' scales may be subnormal.
+        assert "div.rn.ftz" not in kernel.asm.get("ptx", "")
+
         if not offline.GPUS[gpu].ptx:
             assert not any(
                 word in kernel.asm["ttir"] for word in ("inline_asm", "tensordesc", "f8E")

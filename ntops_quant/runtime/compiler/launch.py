@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ntops_quant.language import Pair
-from ntops_quant.runtime import mode
+from ntops_quant.runtime import compat, mode
 from ntops_quant.runtime.compiler import front, hopper, interpreter, offline, storage, triton_loop
 from ntops_quant.runtime.compiler.front import Program
 from ntops_quant.runtime.compiler.generate import execute, generate, prologue
@@ -91,7 +91,9 @@ class _Dispatcher:
         function: Any,
         target: Target,
         program: Program,
-        assembling: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+        assembling: Callable[
+            [], contextlib.AbstractContextManager[Any]
+        ] = compat.keeping_subnormals,
     ) -> None:
         self._function, self._target, self._assembling = function, target, assembling
         self._height = int(str(program.first.innermost().shape[0]))  # Of a program's tile.
