@@ -3,11 +3,10 @@
 import functools
 import subprocess
 import sys
-import types
+from types import SimpleNamespace as Namespace
 
 import ninetoothed.language as ntl
 import pytest
-import triton
 from ninetoothed import Tensor
 
 from benchmarks.options import ROOT
@@ -160,11 +159,13 @@ compiled(lambda: linear(999))
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
-@NEEDS_GLUON
 def test_the_assembler_follows_a_newer_one_that_triton_is_given_later(monkeypatch):
     """Triton then writes PTX that the assemblers which it brings cannot read."""
-    assembler.ptxas()
-    newer = types.SimpleNamespace(version="99.0")
-    monkeypatch.setattr(type(triton.knobs.nvidia), "ptxas", newer)
+    tools = Namespace(ptxas=Namespace(version="12.8"), ptxas_blackwell=Namespace(version="12.9"))
+    monkeypatch.setattr(assembler, "triton", Namespace(knobs=Namespace(nvidia=tools)))
 
-    assert assembler.ptxas() is newer
+    assert assembler.ptxas().version == "12.9"
+
+    tools.ptxas = Namespace(version="13.0")
+
+    assert assembler.ptxas().version == "13.0"
