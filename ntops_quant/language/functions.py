@@ -9,6 +9,10 @@ DeviceFunction = Any
 
 ROWWISE: set[str] = set()
 
+# Fixes keywords of a device function. Kernels are cached by their options, so equal ones must be
+# the same object.
+bound = functools.cache(functools.partial)
+
 
 def rowwise(function: DeviceFunction) -> DeviceFunction:
     """Declare that each row of a function's results depends on that row of its arguments alone.

@@ -17,11 +17,6 @@ TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 E8M0: torch.dtype | None = getattr(torch, "float8_e8m0fnu", None)
 
 
-def is_hip() -> bool:
-    """Say whether Torch's "cuda" devices are AMD's or their kin."""
-    return torch.version.hip is not None
-
-
 def versions() -> dict[str, str]:
     """Return the toolchain's releases, for a report."""
     found = {

@@ -9,9 +9,9 @@ from ntops_quant import runtime, tuning
 from ntops_quant.formats import fp8
 from ntops_quant.kernels.device.activation import gated
 from ntops_quant.kernels.gemm import block_scaled_experts
+from ntops_quant.language.functions import bound
 from ntops_quant.torch import routing
-from ntops_quant.torch.fp8_launch import Operand, bound, for_dot, step_of
-from ntops_quant.torch.fp8_quant import cast_groups
+from ntops_quant.torch.fp8_launch import Operand, cast, empty_operand, for_dot, step_of
 from ntops_quant.torch.routing import Activation, Routes
 
 
@@ -113,17 +113,8 @@ def layer(
 ) -> None:
     """`x` is a matrix, and `chosen` is the ids, their weights and the map."""
     (experts, hidden, inner), group = down.values.shape, down.block[1]
-    native, a = runtime.target_of(x.device).fp8_dot, _empty_operand(x, len(x), hidden, group)
-    assert a.scale is not None and gate_up.scale is not None
-    cast_groups(
-        a.values,
-        a.scale,
-        x,
-        min(group, hidden),
-        "pow2 group" if pow2 else "group",
-        eps=1e-10,
-        leads=True,
-    )
+    native, a = runtime.target_of(x.device).fp8_dot, cast(x, group, pow2, by_column=False)
+    assert gate_up.scale is not None
     routes = routing.route(*chosen, experts)
     count = routes.ids.numel()
     launcher = _Launcher(count, routes.ends, routes)
@@ -135,7 +126,7 @@ def layer(
 
     # A tile as wide as a group casts its results. Narrower ones leave that to the second GEMM.
     if fused := tiles.block_n == group:
-        inside = _empty_operand(x, count, inner, group, by_column=True)
+        inside = empty_operand(x, count, inner, group, by_column=True)
         dtype = getattr(tl, str(x.dtype).removeprefix("torch."))
         casts = bound(fp8.cast_rows, dtype=dtype, pow2=pow2, native=native), None
     else:
@@ -163,16 +154,3 @@ def layer(
         route_weights=routes.weights,
     )
     routing.add_up(y, results, routes, experts)
-
-
-def _empty_operand(
-    like: torch.Tensor, rows: int, k: int, group: int, by_column: bool = False
-) -> Operand:
-    """The scales of rows that are read in their order load fastest `by_column`."""
-    groups = -(-k // group)
-    scale = runtime.empty(
-        like, (groups, rows + -rows % 16) if by_column else (rows, groups), torch.float32
-    )
-    codes = runtime.empty(like, (rows, k), torch.float8_e4m3fn)
-
-    return Operand(codes, scale.T[:rows] if by_column else scale, (1, group))

@@ -1,6 +1,5 @@
 """Launches the block-scaled FP8 GEMM, alone or for a linear layer."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -8,8 +7,10 @@ import torch
 
 from ntops_quant import runtime, tuning
 from ntops_quant.formats import fp8
-from ntops_quant.kernels.gemm import block_scaled, sum_splits, widen
-from ntops_quant.torch import checks, scales
+from ntops_quant.kernels.gemm import block_scaled, widen
+from ntops_quant.language.functions import bound
+from ntops_quant.torch import checks, scales, splits
+from ntops_quant.torch.fp8_quant import cast_groups
 
 # A block of -1 is built as one that outgrows any axis, so that one kernel serves every M.
 _WHOLE_AXIS = 1 << 30
@@ -41,6 +42,29 @@ def operand(
     height, width = (_WHOLE_AXIS if size == -1 else min(size, _WHOLE_AXIS) for size in block)
 
     return Operand(values, scales.stored(scale), (height, width))
+
+
+def empty_operand(like: torch.Tensor, rows: int, k: int, group: int, by_column: bool) -> Operand:
+    """Allocate e4m3 rows. The scales of those that are read in order load fastest `by_column`."""
+    groups, codes = -(-k // group), runtime.empty(like, (rows, k), torch.float8_e4m3fn)
+
+    if not by_column:
+        return Operand(codes, runtime.empty(like, (rows, groups), torch.float32), (1, group))
+
+    # With one kind of pitch, one kernel serves every count.
+    scale = runtime.empty(like, (groups, rows + -rows % 16), torch.float32)
+
+    return Operand(codes, scale.T[:rows], (1, group))
+
+
+def cast(x: torch.Tensor, group: int, pow2: bool, by_column: bool) -> Operand:
+    """Cast a matrix of activations for the GEMM that follows."""
+    rows, k = x.shape
+    a, rule = empty_operand(x, rows, k, group, by_column), "pow2 group" if pow2 else "group"
+    assert a.scale is not None
+    cast_groups(a.values, a.scale, x, min(group, k), rule, eps=1e-10, leads=True)
+
+    return a
 
 
 def multiply(
@@ -78,8 +102,7 @@ def multiply(
     )(y=partials, a=left, b=right, scale_a=a.scale, scale_b=b.scale, bias=None if split else bias)
 
     if split:
-        sizes = {"n": n, "splits": tiles.splits, **tuning.SPLIT_SUM._asdict()}
-        runtime.kernel(sum_splits.premake, target, **sizes)(y=y, partials=partials, bias=bias)
+        splits.add_up(y, partials, bias)
 
 
 def for_dot(values: torch.Tensor, ahead: bool, target: runtime.Target) -> tuple[torch.Tensor, Any]:
@@ -97,10 +120,6 @@ def for_dot(values: torch.Tensor, ahead: bool, target: runtime.Target) -> tuple[
     runtime.kernel(widen.premake, target, fmt=fmt, **sizes)(y=wide, codes=codes)
 
     return wide, None
-
-
-# Kernels are cached by their options, so equal ones must be the same object.
-bound = functools.cache(functools.partial)
 
 
 def step_of(k: int, *widths: int) -> int:

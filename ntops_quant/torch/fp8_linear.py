@@ -4,7 +4,6 @@ import torch
 
 from ntops_quant import runtime, tuning
 from ntops_quant.torch import checks, fp8_launch
-from ntops_quant.torch.fp8_quant import cast_groups
 
 
 @runtime.public
@@ -56,12 +55,7 @@ def fp8_linear(
         a = fp8_launch.Operand(x.reshape(m, k), None, (1, group))
         fp8_launch.multiply(y.view(m, n), a, b, bias, False, pow2_scale)
     else:
-        # Column-major scales load fastest. With one kind of pitch, one kernel serves every count.
-        codes = runtime.empty(x, (m, k), torch.float8_e4m3fn)
-        scale = runtime.empty(x, (-(-k // group), m + -m % 16), torch.float32).T[:m]
-        rule = "pow2 group" if pow2_scale else "group"
-        cast_groups(codes, scale, x.reshape(m, k), min(group, k), rule, eps=1e-10, leads=True)
-        a = fp8_launch.Operand(codes, scale, (1, group))
+        a = fp8_launch.cast(x.reshape(m, k), group, pow2_scale, by_column=True)
         fp8_launch.multiply(y.view(m, n), a, b, bias, batch_invariant)
 
     return y

@@ -4,8 +4,8 @@ import torch
 
 from ntops_quant import runtime, tuning
 from ntops_quant.kernels.device.activation import gated_rows
-from ntops_quant.kernels.gemm import sum_splits, weight_only
-from ntops_quant.torch import checks, routing
+from ntops_quant.kernels.gemm import weight_only
+from ntops_quant.torch import checks, routing, splits
 from ntops_quant.torch.int4_weight import Int4Weight
 from ntops_quant.torch.mxfp4_weight import Mxfp4Weight
 from ntops_quant.torch.routing import Activation, Routes
@@ -25,10 +25,7 @@ def linear(y: torch.Tensor, x: torch.Tensor, weight: Weight, bias: Bias, invaria
     )
 
     if split:
-        sizes = {"n": n, "splits": tiles.splits, **tuning.SPLIT_SUM._asdict()}
-        runtime.kernel(sum_splits.premake, target, **sizes)(
-            y=y, partials=partials.transpose(0, 1), bias=None
-        )
+        splits.add_up(y, partials.transpose(0, 1), None)
 
 
 def grouped(

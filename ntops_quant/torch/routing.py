@@ -12,12 +12,10 @@ import torch
 
 from ntops_quant import runtime, tuning
 from ntops_quant.kernels.moe import list_tiles, sort_chunks, sort_routes, sum_routes
+from ntops_quant.language.functions import bound
 from ntops_quant.torch import checks
 
 ACTIVATIONS = ("silu", "clamped_silu", "situ")
-
-# Kernels are cached by their options, so equal ones must be the same object.
-_bound = functools.cache(functools.partial)
 
 
 class Routes(NamedTuple):
@@ -45,7 +43,7 @@ class Activation(NamedTuple):
 
     def of(self, function: Any) -> Any:
         """Return a device function of `kernels/device/activation.py` for this activation."""
-        return _bound(function, name=self.name)
+        return bound(function, name=self.name)
 
 
 def activation(
