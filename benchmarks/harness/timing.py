@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -104,10 +105,17 @@ def _spacers_alone() -> Graph:
 def device_us(graphs: Mapping[str, Graph]) -> dict[str, Time]:
     """Time the graphs in turns, so that a drifting clock or temperature meets them all alike.
 
+    Each round has its own order: at the power limit, the clock depends on the load just before.
     The plain kernel is timed alone in the same rounds, and its time is taken off.
     """
-    every = _spacers_alone(), *graphs.values()
-    rounds = [[graph.replay_us() for graph in every] for _ in range(_ROUNDS)]
+    every, chance = (_spacers_alone(), *graphs.values()), random.Random(0)
+
+    def one_round() -> list[float]:
+        times = {graph: graph.replay_us() for graph in chance.sample(every, len(every))}
+
+        return [times[graph] for graph in every]
+
+    rounds = [one_round() for _ in range(_ROUNDS)]
     gap = statistics.median(times[0] for times in rounds)
 
     return _summaries(graphs, ([us - gap for us in times[1:]] for times in rounds))

@@ -1,5 +1,6 @@
 """A run on a GPU, with a pretended one: the method, failures, interruptions and the files."""
 
+import itertools
 import json
 import os
 import signal
@@ -59,6 +60,15 @@ def test_every_side_is_spaced_and_the_plain_kernel_is_taken_off(gpu, tmp_path, c
     assert gpu.starts <= 2
     assert not (tmp_path / "logs").exists()
     assert timing.Graph([lambda: gpu.spend(3)]).replay_us() == 3 + pretend.SPACER_US
+
+
+def test_no_side_always_follows_the_same_one(gpu, monkeypatch):
+    graphs = {str(us): timing.Graph([lambda us=us: gpu.spend(us)]) for us in (1, 2, 3)}
+    turns, replay = [], timing.Graph.replay_us
+    monkeypatch.setattr(timing.Graph, "replay_us", lambda self: turns.append(self) or replay(self))
+
+    assert [time.median for time in timing.device_us(graphs).values()] == [1, 2, 3]
+    assert set(itertools.pairwise(turns)) >= set(itertools.permutations(graphs.values(), 2))
 
 
 def test_the_contest_has_its_protocol_and_its_own_files(gpu, tmp_path, monkeypatch):
