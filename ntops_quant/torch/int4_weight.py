@@ -10,8 +10,7 @@ from ntops_quant.formats.int4_layout import LAYOUTS
 from ntops_quant.formats.weights import WeightFormat
 from ntops_quant.runtime import Target
 from ntops_quant.torch import checks
-
-_NAMES = ("packed", "scales", "zeros")
+from ntops_quant.torch.packed_weight import PackedWeight
 
 
 class _Form(NamedTuple):
@@ -21,7 +20,7 @@ class _Form(NamedTuple):
     layout: str
 
 
-class Int4Weight(torch.nn.Module):
+class Int4Weight(PackedWeight):
     """Weights `[N, K]` or `[E, N, K]` as `pack_int4_weight` lays them out.
 
     As an attribute of a module it moves with that module. Its `state_dict` entries are the
@@ -35,7 +34,8 @@ class Int4Weight(torch.nn.Module):
         layout: That of the checkpoint.
     """
 
-    words: torch.Tensor
+    _ENTRIES = "packed", "scales", "zeros"
+
     scales: torch.Tensor
     zeros: torch.Tensor | None
 
@@ -50,17 +50,9 @@ class Int4Weight(torch.nn.Module):
             self.register_buffer(name, tensor, persistent=False)
 
     @property
-    def device(self) -> torch.device:
-        return self.words.device
-
-    @property
     def dtype(self) -> torch.dtype:
         """That of the packed codes."""
         return self.words.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.buffers())
 
     def to(self, device: torch.device | str | int) -> "Int4Weight":  # type: ignore[override]
         """Return these weights on `device`. Like a tensor's `to`, it leaves this object alone."""
@@ -96,40 +88,14 @@ class Int4Weight(torch.nn.Module):
             f"Int4Weight(shape={self.shape}, group_size={self.group_size}, device='{self.device}')"
         )
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        tensors = zip(_NAMES, unpack_int4_weight(self, layout=self.layout), strict=True)
-        destination.update(
-            {prefix + name: tensor for name, tensor in tensors if tensor is not None}
-        )
+    def _unpacked(self) -> tuple[torch.Tensor | None, ...]:
+        return unpack_int4_weight(self, layout=self.layout)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        names = [prefix + name for name in _NAMES]
-        unexpected_keys += [
-            key for key in state_dict if key.startswith(prefix) and key not in names
-        ]
+    def _required(self) -> tuple[str, ...]:
+        return self._ENTRIES[: 2 + (self.zeros is not None)]
 
-        if missing := [
-            name for name in names[: 2 + (self.zeros is not None)] if name not in state_dict
-        ]:
-            missing_keys += missing
-
-            return
-
-        assign = local_metadata.get("assign_to_params_buffers", False)
-        device = state_dict[names[0]].device if assign else self.device
-        given = (state_dict[name].to(device) for name in names if name in state_dict)
-        loaded = pack_int4_weight(*given, layout=self.layout)
+    def _load(self, tensors: list[torch.Tensor], prefix: str, assign: bool) -> str | None:
+        loaded = pack_int4_weight(*tensors, layout=self.layout)
         ours, theirs = (
             f"{w.shape} in groups of {w.group_size}, with {w.scales_dtype} scales and"
             f" {'no ' * (w.zeros is None)}zero points"
@@ -137,13 +103,11 @@ class Int4Weight(torch.nn.Module):
         )
 
         if ours != theirs:
-            error_msgs.append(f"`{prefix}*` must hold weights of {ours}; got {theirs}.")
+            return f"`{prefix}*` must hold weights of {ours}; got {theirs}."
 
-            return
+        self._take(loaded, assign)
 
-        # Copying in place keeps captured graphs pointing at the weights.
-        for name, tensor in loaded.named_buffers():
-            setattr(self, name, tensor if assign else getattr(self, name).copy_(tensor))
+        return None
 
 
 def pack_int4_weight(

@@ -10,15 +10,18 @@ from ntops_quant.formats import mxfp4_layout, mxfp4_tile, runs
 from ntops_quant.formats.weights import WeightFormat
 from ntops_quant.runtime import Target
 from ntops_quant.torch import checks, mxfp4_spread
+from ntops_quant.torch.packed_weight import PackedWeight
 
 
 @dataclasses.dataclass(eq=False, init=False)
-class Mxfp4Weight(torch.nn.Module):
+class Mxfp4Weight(PackedWeight):
     """Expert weights `[E, N, K]` as `pack_mxfp4_weight` lays them out.
 
     As an attribute of a module it moves with that module, and its `state_dict` entries are the
     checkpoint's `blocks` and `scales`. Store those: the layout here may change between releases.
     """
+
+    _ENTRIES = "blocks", "scales"
 
     words: torch.Tensor  # int32 `[E, chunk, (slab, line, lane, half, group)]`, of eight codes each.
     scales: torch.Tensor  # int32 `[E, chunk, (slab, line)]`, of bytes `(half, group)`.
@@ -58,17 +61,9 @@ class Mxfp4Weight(torch.nn.Module):
         return sizes[0], sizes[1], sizes[2] * (32 if len(sizes) == 4 else 2)
 
     @property
-    def device(self) -> torch.device:
-        return self.words.device
-
-    @property
     def dtype(self) -> torch.dtype:
         """That of the checkpoint's `blocks`."""
         return torch.uint8
-
-    @property
-    def nbytes(self) -> int:
-        return self.words.nbytes + self.scales.nbytes + self.tops.nbytes
 
     def to(self, device: torch.device | str | int) -> "Mxfp4Weight":  # type: ignore[override]
         """Return these weights on `device`. Like a tensor's `to`, it leaves this object alone."""
@@ -117,57 +112,27 @@ class Mxfp4Weight(torch.nn.Module):
         super().__setstate__(vars(Mxfp4Weight(**state)) if "words" in state else state)
         self._spread = vars(self).pop("spread", state["spread"])
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        destination[prefix + "blocks"], destination[prefix + "scales"] = unpack_mxfp4_weight(self)
+    def _unpacked(self) -> tuple[torch.Tensor | None, ...]:
+        return unpack_mxfp4_weight(self)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        names = prefix + "blocks", prefix + "scales"
-        unexpected_keys += [
-            key for key in state_dict if key.startswith(prefix) and key not in names
-        ]
-
-        if missing := [name for name in names if name not in state_dict]:
-            missing_keys += missing
-
-            return
-
-        assign = local_metadata.get("assign_to_params_buffers", False)
-        device = state_dict[names[0]].device if assign else self.device
-        loaded = pack_mxfp4_weight(*(state_dict[name].to(device) for name in names))
+    def _load(self, tensors: list[torch.Tensor], prefix: str, assign: bool) -> str | None:
+        loaded = pack_mxfp4_weight(*tensors)
 
         if loaded.shape != self.shape:
-            error_msgs.append(
-                f"`{names[0]}` must hold weights of {self.shape}; got {loaded.shape}."
-            )
-
-            return
+            return f"`{prefix}blocks` must hold weights of {self.shape}; got {loaded.shape}."
 
         if not assign and loaded.spread > (most := mxfp4_spread.most_loadable(self.tops)):
-            error_msgs.append(
-                f"`{names[1]}` must have a spread of at most {most}, since a CUDA graph has"
+            return (
+                f"`{prefix}scales` must have a spread of at most {most}, since a CUDA graph has"
                 f" captured a kernel that needs it; got {loaded.spread}. Load with `assign=True`,"
                 " and capture the graph again."
             )
 
-            return
-
-        # Copying in place keeps captured graphs pointing at the weights.
-        for name, tensor in loaded.named_buffers():
-            setattr(self, name, tensor if assign else getattr(self, name).copy_(tensor))
-
+        self._take(loaded, assign)
         self.spread = loaded.spread
         mxfp4_spread.note_load(self.tops, loaded.spread)
+
+        return None
 
 
 def pack_mxfp4_weight(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight:

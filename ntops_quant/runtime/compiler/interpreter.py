@@ -59,9 +59,6 @@ def _on_host(arguments: Sequence[Any]) -> Iterator[list[Any]]:
     copies: dict[int, tuple[torch.UntypedStorage, Any]] = {}
 
     def moved(value: Any) -> Any:
-        if hasattr(value, "block_shape"):
-            return dataclasses.replace(value, base=moved(value.base))
-
         if not isinstance(value, torch.Tensor) or value.is_cpu:
             return value
 
