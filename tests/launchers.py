@@ -90,8 +90,8 @@ class Opaque(Flat):
 
 
 def install(monkeypatch, kind=Flat):
-    """Return the stream of each launch, and the address of each descriptor that is encoded."""
-    seen = types.SimpleNamespace(streams=[], encoded=[], stream=STREAM, capturing=False)
+    """Return the stream of each launch, each encoded descriptor's address, and the held scratch."""
+    seen = types.SimpleNamespace(streams=[], encoded=[], stream=STREAM, capturing=False, held={})
 
     def fill(address, _):
         seen.encoded.append(address)
@@ -114,9 +114,19 @@ def install(monkeypatch, kind=Flat):
     def allocate(shape, strides, dtype):
         return torch.empty_strided(shape, strides, dtype=dtype)
 
+    def reserve(size, stream):
+        block = torch.full((size,), 255, dtype=torch.uint8)
+        seen.held[block.data_ptr()] = block
+
+        return block.data_ptr()
+
+    def release(address):
+        if address:
+            del seen.held[address]
+
     driver = types.SimpleNamespace(utils=types.SimpleNamespace(fill_tma_descriptor=fill))
     functions = allocate, lambda: None, lambda _: seen.stream, lambda: seen.capturing
     monkeypatch.setattr(interpreter, "run", launch)
-    monkeypatch.setattr(device, "functions", lambda: device.Functions(*functions))
+    monkeypatch.setattr(device, "functions", lambda: device.Functions(*functions, reserve, release))
 
     return seen

@@ -9,7 +9,8 @@ from ntops_quant import reference, rms_norm_gated, runtime
 from ntops_quant.runtime.compiler import interpreter
 from ntops_quant.runtime.dispatch import entry
 from tests import launchers
-from tests.support import BF16, assert_close, randn
+from tests.calls import make
+from tests.support import BF16, assert_close, assert_same_bits, randn
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has Triton's own launcher")
 KINDS = pytest.mark.parametrize("kind", [launchers.Flat, launchers.Nested, launchers.Bare])
@@ -25,6 +26,23 @@ def test_a_replay_gets_new_addresses_and_the_current_stream(kind, recordings, mo
         assert_close(rms_norm_gated(x, gain), reference.rms_norm_gated(x.float(), gain), BF16)
 
     assert (len(recordings), seen.streams) == (1, [7000, 0, 8000])
+
+
+def test_a_replay_gives_its_scratch_back_even_if_a_launch_fails(recordings, monkeypatch):
+    seen, call = launchers.install(monkeypatch), make("mxfp4_moe", 20)
+    assert_same_bits(*call.run(), *call.run())
+
+    assert (len(recordings), seen.held) == (1, {})
+
+    def fail(*_):
+        raise RuntimeError(f"{len(seen.held)} blocks")
+
+    monkeypatch.setattr(launchers, "INTERPRET", fail)
+
+    with pytest.raises(RuntimeError, match="4 blocks"):
+        call.run()
+
+    assert not seen.held
 
 
 def test_a_launcher_that_hides_its_addresses_gets_no_plan(recordings, monkeypatch):

@@ -12,15 +12,19 @@ class Functions(NamedTuple):
     current: Callable[[], int]
     stream: Callable[[int], int]  # The handle of a device's current stream.
     capturing: Callable[[], bool]
+    reserve: Callable[[int, int], int]  # So many bytes for a stream, without the cost of a tensor.
+    release: Callable[[int], None]  # It takes such an address, or 0.
 
 
 def functions() -> Functions:
-    """Return Torch's cheapest ways to do each, which Inductor's code uses too."""
+    """Return Torch's cheapest ways to do each."""
     return Functions(
         torch._C._dynamo.guards._empty_strided_cuda,  # type: ignore[attr-defined]
         torch._C._cuda_getDevice,
         torch._C._cuda_getCurrentRawStream,
         torch._C._cuda_isCurrentStreamCapturing,
+        torch._C._cuda_cudaCachingAllocator_raw_alloc,
+        torch._C._cuda_cudaCachingAllocator_raw_delete,
     )
 
 

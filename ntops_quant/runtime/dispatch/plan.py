@@ -46,7 +46,7 @@ def write(
 
 
 class _Writer:
-    """In a plan, `_p` are the arguments' addresses, `_n` new tensors, and `_a` their addresses."""
+    """In a plan, `_p` are the arguments' addresses, `_a` the allocations', and `_n` results."""
 
     def __init__(
         self, source: guard.Source, tensors: dict[str, torch.Tensor], recorded: recording.Recording
@@ -54,13 +54,13 @@ class _Writer:
         self._source, self._tensors, self._recorded = source, tensors, recorded
         self._extents = list(map(memory.extent, tensors.values()))
         self._allocations = list(map(memory.extent, recorded.allocations))
-        self._layouts = list(recorded.allocations)
+        self._results: dict[int, torch.Tensor] = {}  # By allocation. The others are scratch.
         self._conditions: dict[str, None] = {}
 
     def write(self, result: Any, written: Sequence[torch.Tensor], again: str) -> None:
         source, name, lines = self._source, self._source.name, self._source.lines
         index = next(iter(self._tensors.values())).device.index
-        allocate, current, stream, capturing = map(name, device.functions())
+        allocate, current, stream, capturing, reserve, release = map(name, device.functions())
         returned = self._result(result)
         launches = [
             f"{name(launch.call)}({', '.join(map(self._argument, launch.arguments))})"
@@ -84,11 +84,23 @@ class _Writer:
         if self._recorded.asks_for_capture:
             source.require(f"not (_stream and {capturing}())")
 
-        for i, t in enumerate(self._layouts):
+        for i, t in self._results.items():
             lines.append(f"_n{i} = {allocate}({tuple(t.shape)}, {t.stride()}, {name(t.dtype)})")
             lines.append(f"_a{i} = _n{i}.data_ptr()")
 
-        lines += launches
+        sizes = enumerate(map(len, self._allocations))
+
+        if scratch := {f"_a{i}": size for i, size in sizes if i not in self._results}:
+            lines += [
+                f"{' = '.join(scratch)} = 0",
+                "try:",
+                *(f"    {at} = {reserve}({size}, _stream)" for at, size in scratch.items()),
+                *(f"    {launch}" for launch in launches),
+                "finally:",
+                *(f"    {release}({at})" for at in scratch),
+            ]
+        else:
+            lines += launches
 
         if counted := [key for key in changed if not self._tensors[key].is_inference()]:
             lines.append(f"{name(memory.count_writes)}(({', '.join(counted)},))")
@@ -167,11 +179,15 @@ class _Writer:
         # A subclass makes results of its own class, with whatever else they carry.
         for i, extent in enumerate(self._allocations if type(value) is torch.Tensor else ()):
             if memory.extent(value) == extent:
-                self._layouts[i] = value
+                self._results[i] = value
 
                 return f"_n{i}"
 
-            if value.data_ptr() == extent.start and value.dtype == self._layouts[i].dtype:
+            whole = self._results.get(i, self._recorded.allocations[i])
+
+            if value.data_ptr() == extent.start and value.dtype == whole.dtype:
+                self._results[i] = whole
+
                 return f"_n{i}.as_strided({tuple(value.shape)}, {value.stride()})"
 
         raise NoPlanError
