@@ -89,13 +89,18 @@ def decode_fp8(code: tl.tensor, fmt: tl.constexpr, native: tl.constexpr) -> tl.t
         value = code.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
         bits = code.to(tl.int8, bitcast=True).to(tl.int16) << _like(7, tl.int16)
-        small = (bits & _like(~0x4000, tl.int16)).to(tl.float16, bitcast=True)
-
-        # Only NaN's code, which reads as 1.875, overflows here; and infinity times zero is NaN.
-        excess = small * _like(35840.0, tl.float16)
-        value = small * _like(256.0, tl.float16) + excess * _like(0.0, tl.float16)
+        value = _rebiased((bits & _like(~0x4000, tl.int16)).to(tl.float16, bitcast=True))
 
     return value
+
+
+@triton.jit
+def _rebiased(small: tl.tensor) -> tl.tensor:
+    """`small` is fp16 with an e4m3 code's exponent and mantissa in its fields."""
+    # Only NaN's code, which reads as 1.875, overflows here; and infinity times zero is NaN.
+    excess = small * _like(35840.0, tl.float16)
+
+    return small * _like(256.0, tl.float16) + excess * _like(0.0, tl.float16)
 
 
 @triton.jit
@@ -105,6 +110,26 @@ def widen_operand(codes: tl.tensor, fmt: tl.constexpr) -> tl.tensor:
     flat = tl.reshape(decode_fp8(codes, fmt, False), (codes.shape[0] * codes.shape[1],))
 
     return tl.reshape(flat, codes.shape)
+
+
+@triton.jit
+def widen_words(words: tl.tensor, fmt: tl.constexpr) -> tl.tensor:
+    """This is `widen_operand` for int32 words of four codes, in half the instructions.
+
+    It swaps each word's middle two, which a `dot` of two such operands does not notice.
+    """
+    even, odd = words << 8, words
+
+    if fmt == "e5m2":
+        even, odd = even & ~0x00FF00FF, odd & ~0x00FF00FF
+    else:
+        even = (words << 7) & 0x3F803F80 | even & ~0x7FFF7FFF
+        odd = (words >> 1) & 0x3F803F80 | odd & ~0x7FFF7FFF
+
+    halves = tl.join(tl.join(even, odd), tl.join(even >> 16, odd >> 16)).to(tl.int16)
+    values = tl.reshape(halves, (words.shape[0], 4 * words.shape[1])).to(tl.float16, bitcast=True)
+
+    return values if fmt == "e5m2" else _rebiased(values)
 
 
 @rowwise

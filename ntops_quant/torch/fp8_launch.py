@@ -79,23 +79,26 @@ def multiply(
     (n, k), target = b.values.shape, runtime.target_of(y.device)
     step = step_of(k, a.block[1], b.block[1])
     fits = a.scale is not None and all(runtime.fits_descriptor(x.values) for x in (a, b))
+    regular = fits and step == 128
     tiles = tuning.fp8_block_gemm(
-        len(y), n, k, step, b.block[0], target.tma and step == 128 and fits, invariant, target
+        len(y), n, k, step, b.block[0], target.tma and regular, invariant, target
     )
     split = tiles.splits > 1
     partials = runtime.empty(y, (tiles.splits, *y.shape), dtype=torch.float32) if split else y[None]
     bias = None if bias is None else bias[None]
+    words = regular and k % 4 == 0 and not (target.fp8_dot or tiles.widened or invariant)
+    each = 4 if words else 1  # The codes in an element of the kernel's operands.
     (left, left_decoder), (right, right_decoder) = (
-        for_dot(operand.values, tiles.widened, target) for operand in (a, b)
+        _as_words(x.values) if words else for_dot(x.values, tiles.widened, target) for x in (a, b)
     )
 
     runtime.kernel(
         block_scaled.premake,
         target,
         n=n,
-        k=k,
-        step=step,
-        blocks=(a.block, b.block),
+        k=k // each,
+        step=step // each,
+        blocks=tuple((height, width // each) for height, width in (a.block, b.block)),
         decoders=(left_decoder, right_decoder),
         cast=bound(fp8.cast_operand, pow2=pow2, native=target.fp8_dot) if a.scale is None else None,
         **tiles.settings(),
@@ -120,6 +123,10 @@ def for_dot(values: torch.Tensor, ahead: bool, target: runtime.Target) -> tuple[
     runtime.kernel(widen.premake, target, fmt=fmt, **sizes)(y=wide, codes=codes)
 
     return wide, None
+
+
+def _as_words(values: torch.Tensor) -> tuple[torch.Tensor, Any]:
+    return values.view(torch.int32), bound(fp8.widen_words, fmt=checks.FP8_FORMATS[values.dtype])
 
 
 def step_of(k: int, *widths: int) -> int:

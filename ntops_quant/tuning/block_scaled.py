@@ -147,6 +147,11 @@ def _portable(m: int, n: int, steps: int, target: Target) -> Fp8Tiles:
 
         return Fp8Tiles(128, block_n, splits, max(stages, 1), warps, widened=True)
 
+    if m > 64 and target.shared_bytes >= 1 << 17:
+        splits = even_splits(2 * target.processors // (cdiv(m, 64) * cdiv(n, 128)), steps)
+
+        return Fp8Tiles(64, 128, splits, 3)
+
     # Without asynchronous copies, it takes many programs to keep the memory busy.
     block_m = _height(m)
     programs = (7 if m <= 16 else 4) * target.processors

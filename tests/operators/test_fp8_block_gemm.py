@@ -146,6 +146,19 @@ def test_every_code(dtype):
     torch.testing.assert_close(y, codes.float().T, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.usefixtures("both_paths")
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+def test_every_code_in_every_byte_of_a_word(dtype):
+    codes, one = every_value(dtype), torch.ones(1, 1, device=DEVICE)
+    b = torch.zeros(4, 256, 16, dtype=torch.uint8, device=DEVICE)
+    b.diagonal(dim1=0, dim2=2).copy_(codes.view(torch.uint8)[:, None])
+    a = (2.0 ** torch.arange(16, device=DEVICE).clamp(max=4))[None].to(dtype)
+    y = fp8_block_gemm(a, b.view(dtype).flatten(0, 1), one, one, block_b=(-1, -1), out_dtype=F32)
+    want = a[0, :4, None].float() * codes.float()
+
+    torch.testing.assert_close(y.view(4, 256), want, rtol=0, atol=0, equal_nan=True)
+
+
 @ROWS
 def test_e8m0_scales(m):
     scale_a = random_bytes(m, 3, low=124, high=130).view(E8M0)

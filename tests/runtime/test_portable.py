@@ -17,6 +17,7 @@ CALLS = {
     "experts": lambda: layer(8192),
     "few rows": lambda: make("fp8_linear").on_meta().run(),
     "deepest pipeline": lambda: linear(64, 7168),
+    "words": lambda: linear(128, 7168),
     "widened": lambda: linear(4096, 7168),
     "fp8 experts": lambda: fp8_layer(4096),
     "int4": lambda: ntops_quant.int4_linear(meta(999, 4096), int4_weight(4096, 4096, zeros=True)),
