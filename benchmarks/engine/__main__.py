@@ -19,7 +19,7 @@ from benchmarks.harness.worker import Worker, WorkerError
 
 SIDES = {"stock": "", "ours": "all"}
 
-_OURS = {"list_tiles", "sum_splits", "sort_count", "sort_scan", "sort_place"}
+_OURS = {"list_tiles", "sum_splits", "sum_gated_splits", "sort_count", "sort_scan", "sort_place"}
 _OURS = _OURS.union(*(model.kernels for model in MODELS.values()))
 
 

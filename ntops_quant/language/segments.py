@@ -41,15 +41,16 @@ def by_ends(ends: Tensor, rows: Index, height: int, most: int, warp_size: int) -
     every = Symbol(f"ninetoothed.language.arange(0, {span(experts, warp_size)})")
     bounds = lookup(ends, every - 1), lookup(ends, every)
 
-    # A tile for each expert's first row, then full ones.
-    busy = Symbol(f"min({rows}, {experts})")
-    tiles = busy + (rows - busy) // height
-
     return _runs(
-        tiles,
+        most_tiles(rows, Symbol(f"min({rows}, {experts})"), height),
         most,
         lambda tile: results(call(locating.locate, tile, *bounds, rows, height, most), 3),
     )
+
+
+def most_tiles(rows: Index, busy: Index, height: int) -> Index:
+    """Count a tile for the first row of each expert that may be `busy`, then full ones."""
+    return busy + (rows - busy) // height
 
 
 def span(experts: int, warp_size: int) -> int:

@@ -72,18 +72,29 @@ def layer(
     routes = routing.route(*chosen, experts)
     count, rows = routes.ids.numel(), routes.share(experts)
     first, second = _tiles(rows, x, weights[0], "gate_up"), _tiles(rows, x, weights[1], "down")
-    second = second._replace(splits=1) if invariant else second
+
+    if invariant:
+        first, second = (tiles._replace(splits=1) for tiles in (first, second))
 
     if routes.ends is None:
         first, second = (tiles._replace(heights=(tuning.FEW_ROUTES,)) for tiles in (first, second))
 
-    inside = runtime.empty(x, (count, 1, inner))
+    inside, x = runtime.empty(x, (count, 1, inner)), x.reshape(-1, hidden)
+    gate_up = x, weights[0], biases[0], first, routes.ends, routes
+
+    if first.splits == 1:
+        _launch(inside, *gate_up, activation)
+    else:
+        partials = runtime.empty(x, (count, first.splits, 2 * inner), torch.float32)
+        _launch(partials, *gate_up, leads=True)
+        splits.activate(inside[:, 0], partials.transpose(0, 1), activation)
+
     dtype = x.dtype if second.splits == 1 else torch.float32
     results = runtime.empty(x, (count, second.splits, hidden), dtype)
     _launch(
-        inside, x.reshape(-1, hidden), weights[0], biases[0], first, routes.ends, routes, activation
-    )
-    _launch(results, inside[:, 0], weights[1], biases[1], second, routes.ends, routes, leads=True)
+        results, inside[:, 0], weights[1], biases[1], second, routes.ends, routes, down=True,
+        leads=True,
+    )  # fmt: skip
     routing.add_up(y, results.flatten(end_dim=1), routes, experts)
 
     return y
@@ -114,8 +125,8 @@ def _tiles(rows: int, x: torch.Tensor, weight: Weight, role: str) -> tuning.Pack
     narrow = weight.for_kernel(x, target)[0].widen is None
     tiles = tuning.mxfp4_grouped_gemm(rows, experts, n, k, role, narrow, target)
 
-    # Only the sum of the routes adds up splits.
-    return tiles if role == "down" else tiles._replace(splits=1)
+    # Only an expert layer has kernels that add up splits.
+    return tiles._replace(splits=1) if role == "plain" else tiles
 
 
 def _launch(
@@ -127,9 +138,10 @@ def _launch(
     ends: torch.Tensor | None = None,
     routes: Routes | None = None,
     activation: Activation | None = None,
+    down: bool = False,
     leads: bool = False,
 ) -> None:
-    """With `routes`, it is the gate/up projection if it has an `activation`, else the down one."""
+    """With `routes`, it is an expert layer's gate/up projection, or its `down` one."""
     target = runtime.target_of(x.device)
     form, tensors = weight.for_kernel(x, target)
     locating = "uniform" if x.ndim == 3 else "ids" if ends is None else "ends"
@@ -142,9 +154,10 @@ def _launch(
             None,
         )
 
-    parts = 2 if activation and activation.name != "swigluoai" else 1
+    parts = 2 if activation and not activation.interleaved else 1
     top, order = (routes.ids.shape[1], routes.order) if routes else (1, None)
     by_ids = routes if locating == "ids" else None
+    locating = "alone" if by_ids and len(by_ids.ids) == 1 else locating
 
     runtime.kernel(
         weight_only.premake,
@@ -157,7 +170,7 @@ def _launch(
         parts=parts,
         locating=locating,
         top=top,
-        repeat=top if activation else 1,
+        repeat=1 if down else top,
         map_size=by_ids.map_size if by_ids else 0,
         warp_size=target.warp_size,
         **tiles.settings(),
@@ -168,13 +181,13 @@ def _launch(
             name: None if tensor is None else tensor.unflatten(-1, (parts, -1))
             for name, tensor in (tensors | {"bias": bias}).items()
         },
-        route_weights=routes.weights if routes and not activation else None,
+        route_weights=routes.weights if routes and down else None,
         ends=ends,
         table=table,
         ids=by_ids and by_ids.ids,
         expert_map=by_ids and by_ids.expert_map,
-        x_rows=order if activation else None,
-        y_rows=None if activation else order,
+        x_rows=None if down else order,
+        y_rows=order if down else None,
         first=activation.first if activation else 0.0,
         second=activation.second if activation else 0.0,
     )

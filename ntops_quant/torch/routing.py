@@ -12,6 +12,7 @@ import torch
 
 from ntops_quant import runtime, tuning
 from ntops_quant.kernels.moe import list_tiles, sort_chunks, sort_routes, sum_routes
+from ntops_quant.language import segments
 from ntops_quant.language.functions import bound
 from ntops_quant.torch import checks
 
@@ -40,6 +41,11 @@ class Activation(NamedTuple):
     name: str
     first: float
     second: float
+
+    @property
+    def interleaved(self) -> bool:
+        """Whether the gate and up rows alternate, as gpt-oss's do. Others lie in two halves."""
+        return self.name == "swigluoai"
 
     def of(self, function: Any) -> Any:
         """Return a device function of `kernels/device/activation.py` for this activation."""
@@ -128,8 +134,8 @@ def route(
 
 def table(ends: torch.Tensor, rows: int, height: int, most: int) -> torch.Tensor:
     """List the tiles of sorted `rows` for `segments.by_table`."""
-    busy, target = min(rows, len(ends)), runtime.target_of(ends.device)
-    tiles = runtime.empty(ends, (busy + (rows - busy) // height, 4), torch.int32)
+    count = segments.most_tiles(rows, min(rows, len(ends)), height)
+    tiles, target = runtime.empty(ends, (count, 4), torch.int32), runtime.target_of(ends.device)
     sizes = {"experts": len(ends), "height": height, "most": most, "warp_size": target.warp_size}
     runtime.kernel(list_tiles.premake, target, warps=1, leads=True, **sizes)(
         table=tiles, ends=ends, rows=rows

@@ -13,6 +13,7 @@ from ntops_quant.tuning.norm import NormTiles, rms_norm_gated
 from ntops_quant.tuning.rope import RopeTiles, mla_rope_cache
 from ntops_quant.tuning.routes import (
     FEW_ROUTES,
+    GATED_SUM,
     ONE_PASS_ROUTES,
     SORT_CHUNK,
     SortTiles,
@@ -24,6 +25,7 @@ from ntops_quant.tuning.weight_only import PackedTiles, mxfp4_grouped_gemm, pack
 
 __all__ = [
     "FEW_ROUTES",
+    "GATED_SUM",
     "ONE_PASS_ROUTES",
     "SORT_CHUNK",
     "SPLIT_SUM",

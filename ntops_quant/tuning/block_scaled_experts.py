@@ -32,6 +32,9 @@ def fp8_experts(
         height = 64 if per_expert <= 48 else 128
 
         # Two programs on an SM hide each other's epilogues, which are most of a short K's work.
+        if role == "down" and steps == 2 and height == 64:
+            return Fp8Tiles(64, 128, 1, 2, groups=1, steps=2, band=1, resident=2, listed=True)
+
         if role == "down" and steps <= 2:
             return Fp8Tiles(height, 128, 1, 4, groups=1, band=1, resident=2, listed=True)
 
@@ -50,6 +53,6 @@ def fp8_experts(
     if role == "plain" and height < 64:
         return Fp8Tiles(height, 64, 1, 4, band=1, swap=True)
 
-    listed = role == "down" and experts > 64 and rows > 64
+    listed = role == "down" and experts > 64 and height > 16
 
     return Fp8Tiles(height, 128, 1, 3, band=1, swap=height < 64, listed=listed)

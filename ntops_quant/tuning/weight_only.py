@@ -23,6 +23,8 @@ class PackedTiles(NamedTuple):
     band: int = 1
     listed: bool = False  # Whether the tiles of the experts' rows are listed before the GEMM.
     even: bool = False  # Whether every tile has the greatest height.
+    early: bool = True
+    registers: int | None = None
 
     @property
     def height(self) -> int:
@@ -60,31 +62,50 @@ def mxfp4_grouped_gemm(
     tiles = _by_rows(rows, per_expert, n, k, role, target)
 
     # With a short K, a program's start counts. There are fewer wide tiles, and a list is quicker.
-    if k <= 1024 and rows > 64:
-        if per_expert <= 24 and role == "down":
-            tiles = PackedTiles(
-                (16 if per_expert <= 6 else 32,), 256, 64, 4, 3 + (per_expert <= 6), False
-            )
+    if k <= 1024 and (rows > 64 or rows * cdiv(n, 256) >= 4 * target.processors):
+        tiles = _short(tiles, per_expert) if role == "down" else tiles
 
         return tiles._replace(listed=experts > 64)
 
     # The more experts, the longer each program searches their ends.
     if experts > 256 and rows > 512:
+        tiles = PackedTiles((16,), 128, 128, 4, 3, False) if 6 < per_expert <= 10 else tiles
+
         return tiles._replace(block_n=128, listed=True)
 
     return tiles
 
 
+def _short(tiles: PackedTiles, per_expert: float) -> PackedTiles:
+    """Programs that share an SM hide each other's starts, so these tiles save on registers."""
+    if per_expert <= 10:
+        return PackedTiles((16,), 256, 64, warps=4, stages=4, overlap=False, registers=96)
+
+    if per_expert <= 24:
+        return PackedTiles((32,), 256, 64, warps=4, stages=3, overlap=False, registers=128)
+
+    if 40 < per_expert <= 80:
+        tiles = tiles._replace(heights=(64, 32, 16), stages=3)
+
+    return tiles._replace(early=per_expert > 80)
+
+
 def _by_rows(
     rows: int, per_expert: float, n: int, k: int, role: str, target: Target
 ) -> PackedTiles:
+    waves = rows * cdiv(n, 64) / target.processors  # If each row has an expert to itself.
+
+    # With a long K and few programs, it pays to split K and to activate in a kernel of its own.
+    if role == "gate_up" and k >= 4096 and waves < 2 and per_expert <= 6:
+        return PackedTiles((16,), 64, 128, 4, 4, False, splits=4 if waves < 1 else 2)
+
     # With fewer programs than SMs, each step's latency counts.
-    if rows <= 16 and rows * cdiv(n, 64) < target.processors and k >= 4096:
+    if rows <= 16 and waves < 1 and k >= 4096:
         return PackedTiles((16,), 64, 256, warps=4, stages=5, overlap=False)
 
     if per_expert <= 6:
         # The sum of the routes also adds up splits, which keep every SM loading for few routes.
-        split = role == "down" and k > 1024 and rows * cdiv(n, 64) < 2 * target.processors
+        split = role == "down" and k > 1024 and waves < 2
 
         return PackedTiles((16,), 64, 128, warps=4, stages=4, overlap=False, splits=1 + split)
 

@@ -253,6 +253,12 @@ def test_many_experts_with_a_short_k_have_their_tiles_listed():
     check_layer(33, 80, 32, 32, 2)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 4, 280, 700, 2000])
+def test_a_small_share_of_many_experts(tokens):
+    check_layer(tokens, 260, 4096, 64, 8)
+
+
 def test_a_plan_tells_weights_with_and_without_zero_points_apart(recordings):
     x = randn(2, 64)
 

@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from ntops_quant import mxfp4_moe, pack_mxfp4_weight, reference
+from ntops_quant import mxfp4_moe, pack_mxfp4_weight, reference, tuning
+from ntops_quant.runtime.target import HOPPER
 from tests.support import (
     BF16,
     DEVICE,
@@ -110,6 +111,16 @@ def test_every_tile_height(tokens, activation):
 
 def test_the_down_projection_split_along_k():
     check(make(1, 2, 32, 1056))
+
+
+@pytest.mark.parametrize(("tokens", "activation"), [(1, "swigluoai"), (3, "silu"), (9, "situ")])
+def test_the_gate_up_projection_split_along_k(tokens, activation):
+    arguments = make(tokens, 4, 4128, 32, activation=activation)
+    arguments["topk_ids"][0, 0] = -1
+
+    assert tuning.mxfp4_grouped_gemm(2 * tokens, 4, 64, 4128, "gate_up", True, HOPPER).splits > 1
+
+    check(arguments)
 
 
 @pytest.mark.parametrize("tokens", [8, 300])

@@ -108,7 +108,7 @@ def small(name):
 
 # With each layer, the most kernels that it may take; `docs/serving.md` states these.
 LAYERS = {
-    "gpt-oss-120b": (lambda: moe(128, 2880), 22),
+    "gpt-oss-120b": (lambda: moe(128, 2880), 24),
     "grouped": (grouped, 5),
     "fp8 experts": (lambda: fp8_layer, 25),
     "int4": (lambda: int4(4096, 14336), 13),

@@ -8,16 +8,22 @@ import functools
 import ninetoothed.language as ntl
 from ninetoothed import Tensor
 
-from ntops_quant.language import Pair, optional
+from ntops_quant.language import Pair, constants, named, optional
+from ntops_quant.language.functions import DeviceFunction
 
 
-def arrangement(y, partials, bias, *, block):
-    y = y.tile((1, block))
+def _by_split(partials, block):
     partials = partials.tile((1, 1, block)).tile((-1, 1, 1)).squeeze(0)
     partials.dtype = partials.dtype.squeeze((1, 2))
     partials.dtype.dtype = partials.dtype.dtype.squeeze(0)
 
-    return y, partials, bias.tile((1, block)).expand((y.shape[0], -1))
+    return partials
+
+
+def arrangement(y, partials, bias, *, block):
+    y = y.tile((1, block))
+
+    return y, _by_split(partials, block), bias.tile((1, block)).expand((y.shape[0], -1))
 
 
 def application(y, partials, bias):
@@ -40,3 +46,30 @@ def premake(*, n: int, splits: int, block: int) -> Pair:
     )
 
     return functools.partial(arrangement, block=block), application, tensors
+
+
+def arrangement_gated(y, gates, ups, *rest, block):
+    return y.tile((1, block)), _by_split(gates, block), _by_split(ups, block), *rest
+
+
+@named("sum_gated_splits")
+def application_gated(y, gates, ups, first, second, activate):
+    g, u = gates[0], ups[0]
+
+    for i in ntl.static_range(1, gates.shape[0]):
+        g += gates[i]
+        u += ups[i]
+
+    y = activate(g, u, first, second)
+
+
+def premake_gated(*, n: int, splits: int, block: int, activate: DeviceFunction) -> Pair:
+    """This is for an expert layer's first projection, whose activation needs the whole sums."""
+    tensors = (
+        Tensor(shape=(None, n), name="y"),
+        *(Tensor(shape=(splits, None, n), other=0, name=name) for name in ("gates", "ups")),
+        *(Tensor(0, name=name) for name in ("first", "second")),
+        *constants(activate=activate),
+    )
+
+    return functools.partial(arrangement_gated, block=block), application_gated, tensors

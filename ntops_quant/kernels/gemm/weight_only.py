@@ -39,7 +39,8 @@ def arrangement(
     elif locating == "ends":
         runs = segments.by_ends(ends, y.shape[0], height, most, warp_size)
     else:
-        runs = segments.by_routes(ids, expert_map, experts, most)
+        find = segments.one_each if locating == "alone" else segments.by_routes
+        runs = find(ids, expert_map, experts, most)
 
     def by_rows(tensor, rows, width):
         tensor = runs.rows(gathered(tensor, rows)).tile((1, most, 1, width)).squeeze(1)
@@ -138,6 +139,7 @@ def premake(
     - "ends": the rows are sorted by expert. `x_rows` and `y_rows`, if given, say where each lies.
     - "table": likewise, and the tiles are listed.
     - "ids": each row is a route, and one tile of `most` rows spans them all.
+    - "alone": likewise, but each route has a tile to itself.
 
     Each row of `x` stands for `repeat` rows. `activate` joins pairs of outputs, which lie side by
     side or in two `parts`.

@@ -61,7 +61,8 @@ def kernel(
         program = variant(absent)[0]
         body = triton_loop.lower(program, schedule, stages, target)
         module = execute(generate(program, warps, stages, prologue(target, leads), body))
-        module[program.name] = _Dispatcher(module[program.name], target, program)
+        limits: Any = {"maxnreg": schedule.registers} if schedule.registers and target.ptx else {}
+        module[program.name] = _Dispatcher(module[program.name], target, program, **limits)
 
         return module[f"launch_{program.name}"]
 
@@ -94,9 +95,11 @@ class _Dispatcher:
         assembling: Callable[
             [], contextlib.AbstractContextManager[Any]
         ] = compat.keeping_subnormals,
+        **options: Any,
     ) -> None:
         self._function, self._target, self._assembling = function, target, assembling
         self._height = int(str(program.first.innermost().shape[0]))  # Of a program's tile.
+        self._options = options | {"enable_fp_fusion": True}  # Triton's default is to change.
 
     def __getitem__(self, grid: Callable[..., tuple[int]]) -> Callable[..., None]:
         return functools.partial(self.launch, grid(None))
@@ -107,7 +110,7 @@ class _Dispatcher:
         device, runs = tensors[0].device, mode.current.get() is mode.Mode.RUN
         _check_indices(grid[0] * self._height, tensors)
 
-        options["enable_fp_fusion"] = True  # Triton's default is to change.
+        options |= self._options
 
         if self._target.dependent_launch:
             options["launch_pdl"] = True

@@ -11,6 +11,8 @@ class Loop(NamedTuple):
     overlap: bool = True  # Whether a step's products run while its later operands are decoded.
     band: int = 1  # The rows of the grid that the tiles go across at a time.
     ahead: bool = False  # Load the tiles of computed operands a step early, into registers.
+    early: bool = True  # Load the epilogue's columns before a short loop, into registers.
+    registers: int | None = None  # The most that a thread may take, so that more programs fit.
 
 
 class Pipeline(NamedTuple):

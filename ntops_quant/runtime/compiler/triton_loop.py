@@ -76,7 +76,9 @@ class _Writer:
             row = sizes[0] < 128 and parts[0] and _is_row_of_grid(where)
 
             # A column may be gathered, and its two loads in turn are much of a short loop's time.
-            if not (row or (where.shape == (loop.height, 1) and loop.steps <= 12)):
+            column = self._schedule.early and where.shape == (loop.height, 1) and loop.steps <= 12
+
+            if not (row or column):
                 return self._tiles.read(where)
 
             early[loaded := f"{ONCE}({self._tiles.load(where)})"] = None

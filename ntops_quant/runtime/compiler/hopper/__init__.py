@@ -76,11 +76,13 @@ class Kernel:
         function, parameters = self._built[variant]
 
         # Programs with equal shares end together. A last few alone could not keep the memory busy.
-        waves = -(-count // (self._target.processors * self._schedule.resident))
+        # Of segments' tiles, `count` is only a bound, so their shares cannot be made equal.
+        most = self._target.processors * self._schedule.resident
+        programs = min(count, most) if found.filled else -(-count // -(-count // most))
 
         return Launch(
             function,
-            (-(-count // waves),),
+            (programs,),
             [made[name] if name in made else _evaluate(name, arguments) for name in parameters],
             {"num_warps": 4, "maxnreg": source.registers(variant)[0]},
         )
