@@ -17,7 +17,7 @@ from benchmarks.engine.models import MODELS
 from benchmarks.harness import machine
 from benchmarks.harness.worker import Worker, WorkerError
 
-SIDES = {"stock": "", "ours": "all"}
+SIDES = "stock", "ours"
 
 _OURS = {"list_tiles", "sum_splits", "sum_gated_splits", "sort_count", "sort_scan", "sort_place"}
 _OURS = _OURS.union(*(model.kernels for model in MODELS.values()))
@@ -65,7 +65,10 @@ def main() -> int:
 
 
 def _sides(name: str) -> dict[str, str]:
-    return SIDES | ({"control": SIDES["stock"]} if MODELS[name].control else {})
+    """Return the plugin's switch for each engine."""
+    model = MODELS[name]
+
+    return {"stock": "", "ours": model.operators} | ({"control": ""} if model.control else {})
 
 
 def _batches(names: Iterable[str], gigabytes: float) -> list[list[str]]:

@@ -48,6 +48,7 @@ class Model(NamedTuple):
     rounds: int = 7  # With none, the model is run for its log-probabilities alone.
     decoded: int = 96  # Tokens for each request.
     method: str | None = None  # vLLM's `--quantization`.
+    operators: str = "all"  # The plugin's switch.
 
     @property
     def layers(self) -> int:
@@ -105,6 +106,7 @@ MODELS = {
         cache_bytes=1 << 29,
         rounds=0,
         method="moe_wna16",
+        operators="int4_moe",
     ),
     # What one of eight tensor-parallel ranks holds, without their all-reduce.
     "DeepSeek-V3-rank": Model(

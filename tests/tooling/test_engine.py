@@ -16,6 +16,7 @@ from benchmarks.engine import __main__ as engine
 from benchmarks.engine import crowd, models, side
 from benchmarks.harness import machine
 from benchmarks.harness.worker import Worker
+from ntops_quant.integrations.vllm import BY_DEFAULT, words
 
 
 @pytest.fixture
@@ -96,6 +97,12 @@ def test_a_later_run_keeps_the_other_models_with_their_commit(tmp_path, monkeypa
     assert "INT4, 8 layers | 0.000 | 0.000 | 0.000 | 0.500 | 1.414 | `first` |" in text
     assert "48 layers | 0.000 | 0.000 | 0.000 | 0.500 | 1.414 | `second` |" in text
     assert text.count("| 2.000x |  | 2.000x |") == 4
+
+
+def test_the_int4_model_has_its_experts_served():
+    named = words(engine._sides("Qwen3-30B-A3B-INT4")["ours"])
+
+    assert "int4_moe" in named or ("all" in named and BY_DEFAULT["INT4 experts"])
 
 
 def test_a_model_is_handed_over_while_a_slower_one_is_stopped(tmp_path, monkeypatch):
