@@ -113,6 +113,7 @@ def test_the_down_projection_split_along_k():
     check(make(1, 2, 32, 1056))
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize(("tokens", "activation"), [(1, "swigluoai"), (3, "silu"), (9, "situ")])
 def test_the_gate_up_projection_split_along_k(tokens, activation):
     arguments = make(tokens, 4, 4128, 32, activation=activation)
