@@ -23,7 +23,7 @@ class PackedTiles(NamedTuple):
     band: int = 1
     listed: bool = False  # Whether the tiles of the experts' rows are listed before the GEMM.
     even: bool = False  # Whether every tile has the greatest height.
-    early: bool = True
+    early: bool = True  # This and `registers` are the `Loop`'s.
     registers: int | None = None
 
     @property

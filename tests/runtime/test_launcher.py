@@ -1,6 +1,8 @@
 """A plan repeats what Triton passed to its launcher, whichever release or fork that is."""
 
+import gc
 import types
+import weakref
 
 import pytest
 import torch
@@ -72,3 +74,15 @@ def test_a_descriptor_is_encoded_once_for_each_address(kind, recordings, monkeyp
         assert torch.equal(read[-1], x[1:])
 
     assert (len(recordings), seen.encoded) == (1, [first[1:].data_ptr(), second[1:].data_ptr()])
+
+
+def test_a_first_launch_keeps_no_tensor_until_the_next_collection(monkeypatch, request):
+    launchers.install(monkeypatch)
+    monkeypatch.setattr(launchers, "INTERPRET", lambda *_: None)
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    held = weakref.ref(x := randn(3, 64))
+    interpreter.run(None, (1,), [launchers.Descriptor(x, [1, 64])])
+    del x
+
+    assert held() is None

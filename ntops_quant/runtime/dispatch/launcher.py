@@ -105,9 +105,6 @@ def _repeatable(
     }
 
     def noted(value: Any) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(map(noted, value))
-
         if any(value is hook for hook in hooks) or type(value).__name__ == "LazyDict":
             return None
 
@@ -120,7 +117,7 @@ def _repeatable(
 
         return value
 
-    arguments = list(map(noted, launches[0].args))
+    arguments = _mapped(noted, list(launches[0].args))
 
     # Every launcher takes the stream just before the kernel's handle.
     handles = [place for place, value in enumerate(arguments) if value is compiled.function]
@@ -135,6 +132,14 @@ def _repeatable(
     arguments[handles[0] - 1] = recording.STREAM
 
     return recording.Launch(launches[0].function, arguments, compiled)
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """A closure that called itself would keep the call's tensors until the next collection."""
+    if type(value) in (tuple, list):
+        return type(value)(_mapped(function, item) for item in value)
+
+    return function(value)
 
 
 def _encoder(fill: Callable[..., Any], rest: Sequence[Any]) -> Callable[[int], Any]:
