@@ -35,6 +35,7 @@ class Fp8Tiles(NamedTuple):
     widened: bool = False  # Whether the operands become fp16 before the GEMM, and not in it.
     resident: int = 1  # The Hopper back end's programs on an SM.
     listed: bool = False  # Whether the tiles of experts' rows are listed before the GEMM.
+    ahead: bool = False  # Whether the codes that are widened in the GEMM load a step early.
 
     def settings(self) -> dict[str, Any]:
         """Return what `runtime.kernel` takes for the pair and for the back ends."""
@@ -46,7 +47,7 @@ class Fp8Tiles(NamedTuple):
             "splits": self.splits,
             "warps": self.warps,
             "stages": self.stages,
-            "schedule": Loop(self.swap, band=self.band),
+            "schedule": Loop(self.swap, band=self.band, ahead=self.ahead),
             "pipeline": pipeline if self.groups else None,
             "leads": self.splits > 1,
         }
@@ -150,7 +151,7 @@ def _portable(m: int, n: int, steps: int, target: Target) -> Fp8Tiles:
     if m > 64 and target.shared_bytes >= 1 << 17:
         splits = even_splits(2 * target.processors // (cdiv(m, 64) * cdiv(n, 128)), steps)
 
-        return Fp8Tiles(64, 128, splits, 3)
+        return Fp8Tiles(64, 128, splits, 3, ahead=True)
 
     # Without asynchronous copies, it takes many programs to keep the memory busy.
     block_m = _height(m)

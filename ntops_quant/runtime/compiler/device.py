@@ -40,7 +40,7 @@ def zeros_from(total: tl.tensor) -> tl.tensor:
     Before Triton 3.2, a sum stays in the tensor core's layout only if it goes into a `dot`.
     Otherwise each step's product would move through shared memory.
     """
-    return tl.where(tl.program_id(0) < 0, total, 0.0)
+    return tl.where((tl.program_id(0) & 1) > 1, total, 0.0)
 
 
 @triton.jit
