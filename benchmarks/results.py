@@ -8,7 +8,7 @@ import json
 import os
 import re
 import statistics
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -101,6 +101,10 @@ def current(runs: list[Results], kind: str) -> list[Results]:
     fresh = [run for run in runs if method(run) == METHODS.get(kind)]
 
     return fresh + [run for run in runs if all(run["gpu"] != other["gpu"] for other in fresh)]
+
+
+def without(results: Results, ops: Collection[str]) -> Results:
+    return results | {name: [r for r in results[name] if r["op"] not in ops] for name in SECTIONS}
 
 
 def save(results: Results, folder: Path, kind: str = "") -> None:

@@ -15,6 +15,13 @@ if __name__ == "__main__":
         metavar="DIR",
         help="first take in the results of this output folder, case by case; repeatable",
     )
+    parser.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="OPERATOR",
+        help="leave this operator's comparison with vLLM as it is stored; repeatable",
+    )
     chosen = parser.parse_args()
     folder, stored = chosen.folder, results.load_or_exit(chosen.folder)
     added = {source: results.load_or_exit(source) for source in chosen.add}
@@ -23,12 +30,17 @@ if __name__ == "__main__":
         if not any(found.values()):
             parser.error(f"expected result files in {source / 'results'}; got none")
 
+    known = sorted({op for run in stored[""] for op in results.operators(run)})
+
+    if unknown := [op for op in chosen.keep if op not in known]:
+        parser.error(f"argument --keep: expected one of {', '.join(known)}; got {unknown[0]!r}")
+
     if reason := options.unwritable(folder):
         parser.error(reason)
 
     for found in added.values():
         for kind, runs in found.items():
             for run in results.current(runs, kind):
-                results.save(run, folder, kind)
+                results.save(run if kind else results.without(run, chosen.keep), folder, kind)
 
     report.write_folder(folder)
