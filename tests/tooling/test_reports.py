@@ -135,8 +135,8 @@ def test_a_released_file_renders_and_gives_way_to_an_added_run(tmp_path, monkeyp
 def test_a_kept_operator_stays_as_it_is_stored(tmp_path, monkeypatch, capsys):
     folder, cases = tmp_path / "reports", (("mla_rope_cache", "1x128"), ("e5m6_encode", "16x7168"))
 
-    for place, us in (folder, 3.0), (tmp_path / "new", 5.0):
-        results.save(run([row(*case) | {"us": us} for case in cases]), place)
+    for place, commit in (folder, "old"), (tmp_path / "new", "new"):
+        results.save(run([row(*case) | {"commit": commit} for case in cases]), place)
 
     with pytest.raises(SystemExit):
         draw(monkeypatch, folder, "--add", tmp_path / "new", "--keep", "rope")
@@ -145,7 +145,7 @@ def test_a_kept_operator_stays_as_it_is_stored(tmp_path, monkeypatch, capsys):
 
     draw(monkeypatch, folder, "--add", tmp_path / "new", "--keep", "mla_rope_cache")
 
-    assert [r["us"] for r in results.load_all(folder)[0]["rows"]] == [3.0, 5.0]
+    assert [r["commit"] for r in results.load_all(folder)[0]["rows"]] == ["old", "new"]
 
 
 def test_adding_a_folder_without_results_changes_nothing(tmp_path, monkeypatch, capsys):
