@@ -6,9 +6,9 @@ from tests.support import (
     BF16,
     DEVICE,
     E5M2,
-    E8M0,
     F16,
     F32,
+    as_e8m0,
     assert_close,
     assert_same_bits,
     far_apart,
@@ -73,14 +73,14 @@ def test_other_blocks(block):
 
 
 @BOTH_CASTS
-@pytest.mark.parametrize("dtype", [BF16, E8M0])
-def test_scales_as_checkpoints_store_them(m, dtype):
+@pytest.mark.parametrize("store", [torch.Tensor.bfloat16, as_e8m0])
+def test_scales_as_checkpoints_store_them(m, store):
     arguments = make(m)
-    stored = arguments["weight_scale"].to(dtype)
+    scales = arguments["weight_scale"].log2().round().exp2()
 
     assert_same_bits(
-        fp8_linear(**arguments | {"weight_scale": stored}),
-        check(arguments | {"weight_scale": stored.float()}),
+        fp8_linear(**arguments | {"weight_scale": store(scales)}),
+        check(arguments | {"weight_scale": scales}),
     )
 
 

@@ -128,6 +128,22 @@ def test_bf16_arithmetic():
     assert_same_bits(launch(application_product, y=torch.empty_like(x), x=x, z=z), x * z)
 
 
+def arrangement_first(y, x):
+    x = x.tile((1,))
+
+    return y.tile((1,)).pad(((0, x.shape[0] - 1),)), x
+
+
+def test_a_store_of_one_element_keeps_its_mask():
+    x = randn(4, dtype=F32)
+    memory = torch.zeros_like(x)
+    tensors = Tensor(shape=(1,), name="y"), Tensor(1, name="x")
+    pair = arrangement_first, application_convert, tensors
+    runtime.kernel(lambda: pair, runtime.target_of(x.device), warps=1)(y=memory[:1], x=x)
+
+    assert memory.tolist() == [x[0].item(), 0, 0, 0]
+
+
 def test_triton_imported_first_works_and_is_left_as_it_was():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import sys
 import textwrap
 import types
 import warnings
@@ -53,6 +54,16 @@ def _call(function: Any, *arguments: Any, **keywords: Any) -> Any:
     return _rewritten(function.fn)(*arguments, **keywords)
 
 
+def _truth(value: Any) -> bool:
+    """A kernel's `if` asks for a scalar's value. Triton's own asks whether an argument was given.
+
+    Triton 3.0 and 3.1 confuse the two, and drop a store's mask if that is a single False.
+    """
+    data, asker = value.handle.data, sys._getframe(1).f_globals.get("__name__")
+
+    return asker == "triton.language.semantic" or data.size != 1 or bool(data)
+
+
 @contextlib.contextmanager
 def _on_host(arguments: Sequence[Any]) -> Iterator[list[Any]]:
     """With `TRITON_INTERPRET=1`, tensors may be a GPU's. Copy each one's storage there and back."""
@@ -87,6 +98,7 @@ def _interpreting() -> Iterator[None]:
         for language in (tl.core, tl):
             stock._patch_lang(types.SimpleNamespace(__globals__={"tl": language}))
 
+        tl.tensor.__bool__ = _truth
         tl.tensor.__index__ = lambda value: int(value.handle.data.item())
         tl.tensor.T = property(lambda value: tl.trans(value))
         triton.JITFunction.__call__ = _call
