@@ -1,3 +1,4 @@
+import enum
 import gc
 import inspect
 import runpy
@@ -7,7 +8,6 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.functional import ScalingType, SwizzleType
 
 import ntops_quant
 from ntops_quant import dropin, reference
@@ -18,6 +18,7 @@ from tests.support import (
     DEVICE,
     E4M3,
     E5M2,
+    E8M0,
     F16,
     F32,
     assert_close,
@@ -26,6 +27,12 @@ from tests.support import (
     randn,
     signature,
 )
+
+# An old Torch has no `scaled_mm`. Ours reads only these names.
+BESIDE_TORCHS = pytest.mark.skipif(not hasattr(F, "scaled_mm"), reason="needs a newer Torch")
+BLOCKWISE = [f"BlockWise{block}" for block in ("1x16", "1x32", "1x128", "128x128")]
+ScalingType = getattr(F, "ScalingType", enum.Enum("Recipe", ["TensorWise", "RowWise", *BLOCKWISE]))
+SwizzleType = getattr(F, "SwizzleType", enum.Enum("Swizzle", ["NO_SWIZZLE", "SWIZZLE_32_4_4"]))
 
 MX = ScalingType.BlockWise1x32
 BLOCKS = {
@@ -70,6 +77,7 @@ def contest_layout(experts=3, n=24, k=64):
     return blocks.flatten(2).mT.contiguous(), scales.mT.contiguous(), (blocks, scales)
 
 
+@BESIDE_TORCHS
 @pytest.mark.parametrize("name", ["scaled_mm", "scaled_grouped_mm"])
 def test_signatures_are_torchs(name):
     assert signature(getattr(dropin, name)) == signature(getattr(F, name))
@@ -82,6 +90,7 @@ def test_scaled_mm_in_fp8(recipes):
     assert_close(dropin.scaled_mm(*arguments), want, BF16, atol=2**-9)
 
 
+@BESIDE_TORCHS
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipes", PAIRS, ids=str)
 def test_scaled_mm_takes_what_torchs_takes(recipes):
@@ -106,7 +115,9 @@ def test_scaled_mm_gives_fp8_results_as_torch_does(asked, dtype):
     assert torch.equal(got.cpu().float(), want.float())
 
     # Torch 2.11 has no such product on the CPU.
-    if torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm_v2", "CPU"):
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
+    if hasattr(F, "scaled_mm") and has_kernel("aten::_scaled_mm_v2", "CPU"):
         on_cpu = (x.cpu() if isinstance(x, torch.Tensor) else x for x in arguments)
         theirs = F.scaled_mm(*on_cpu, output_dtype=asked)
 
@@ -135,7 +146,7 @@ def test_contraction_dim_may_count_from_either_end():
 
 
 def test_a_torch_without_the_fp4_dtype_takes_bytes(monkeypatch):
-    monkeypatch.delattr(torch, "float4_e2m1fn_x2")
+    monkeypatch.delattr(torch, "float4_e2m1fn_x2", raising=False)
     grouped_mm = runpy.run_path(torch_ops.__file__)["scaled_grouped_mm"]
     mat_b, scale_b, stored = contest_layout(1)
     x = randn(1, 2, 64)
@@ -148,7 +159,7 @@ def test_the_mxfp4_recipe():
     mat_b, scale_b, stored = contest_layout()
     x, bias, offs = randn(7, 64), randn(3, 24), torch.tensor([2, 2, 7], device=DEVICE).int()
     want = reference.mxfp4_grouped_gemm(x.float(), stored, offs, bias=bias)
-    typed = mat_b.view(torch.float4_e2m1fn_x2), [scale_b.view(torch.float8_e8m0fnu)]
+    typed = mat_b.view(getattr(torch, "float4_e2m1fn_x2", torch.uint8)), [scale_b.view(E8M0)]
 
     for b, scales in ((mat_b, scale_b), typed, (ntops_quant.pack_mxfp4_weight(*stored), None)):
         got = dropin.scaled_grouped_mm(x, b, None, None, scales, MX, bias=bias, offs=offs)

@@ -96,13 +96,13 @@ def test_one_compiled_graph_serves_every_token_count(name):
 
 def test_a_compiled_block_with_parameters_and_slices():
     gain, rope = torch.nn.Parameter(randn(48)), make("mla_rope_cache")
+    tables = {name: rope.arguments[name] for name in ("positions", "cos_sin_cache", "slot_mapping")}
 
     def block(x, cache):
         h = ntops_quant.rms_norm_gated(x, gain)
         row = h.detach().clone()
         ntops_quant.mla_rope_cache(
-            **rope.arguments
-            | {"q_pe": None, "kv_c": row[:, :32], "k_pe": row[:, 32:], "kv_cache": cache}
+            q_pe=None, kv_c=row[:, :32], k_pe=row[:, 32:], kv_cache=cache, **tables
         )
 
         return h, row, cache, *ntops_quant.fp8_quant_per_tensor(row, 0.5)

@@ -45,6 +45,7 @@ def test_ablations_stay_right(op):
             assert measure.check(case, DEVICE)[0] < 0.04
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("op", "name"), [(op, name) for op, names in ablations.ABLATIONS.items() for name in names]
 )
