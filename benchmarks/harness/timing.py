@@ -65,6 +65,9 @@ class Graph:
         """Return the time of one call and the plain kernel after it."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
+        # A side that lets L2 drop its own lines first would go on finding the last side's there.
+        _other_data().sum()
+
         # The first replay keeps the GPU busy while the host queues the timed one.
         self._graph.replay()
         start.record()
@@ -90,6 +93,12 @@ def spacer() -> Call:
     one = torch.zeros(1, device=DEVICE)
 
     return lambda: one.add_(1)
+
+
+@functools.cache
+def _other_data() -> torch.Tensor:
+    """Return twice as many bytes as L2 holds."""
+    return torch.zeros(torch.cuda.get_device_properties(DEVICE).L2_cache_size // 2, device=DEVICE)
 
 
 @functools.cache

@@ -162,6 +162,7 @@ def install(monkeypatch):
     monkeypatch.setattr(timing, "spacer", lambda: lambda: gpu.spend(SPACER_US))
     monkeypatch.setattr(timing, "_capture_stream", lambda: None)
     monkeypatch.setattr(timing, "_spacers_alone", timing._spacers_alone.__wrapped__)
+    monkeypatch.setattr(timing, "_other_data", timing._other_data.__wrapped__)
     monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: gpu.now / 1e6))
     monkeypatch.setattr(machine, "CEILINGS", {"bytes_per_second": lambda: 1e8})
     monkeypatch.setattr(evaluate, "cases", lambda *_: [Toy(40, headline=False), Toy(10), Toy(20)])

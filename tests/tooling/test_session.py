@@ -71,6 +71,15 @@ def test_no_side_always_follows_the_same_one(gpu, monkeypatch):
     assert set(itertools.pairwise(turns)) >= set(itertools.permutations(graphs.values(), 2))
 
 
+def test_each_turn_first_reads_more_than_l2_holds(gpu, monkeypatch):
+    graph, reads = timing.Graph([lambda: gpu.spend(3)]), []
+    monkeypatch.setattr(torch.Tensor, "sum", lambda data: reads.append((data.nbytes, gpu.now)))
+    start = gpu.now
+    graph.replay_us()
+
+    assert reads == [(2 * torch.cuda.get_device_properties(0).L2_cache_size, start)]
+
+
 def test_the_contest_has_its_protocol_and_its_own_files(gpu, tmp_path, monkeypatch):
     for kind in (pretend.ContestToy, pretend.PortableToy):
         monkeypatch.setattr(kind, "op", "fp8_block_gemm")
