@@ -75,17 +75,27 @@ class Kernel:
         made["nq_tiles"] = count
         function, parameters = self._built[variant]
 
-        # Programs with equal shares end together. A last few alone could not keep the memory busy.
-        # Of segments' tiles, `count` is only a bound, so their shares cannot be made equal.
-        most = self._target.processors * self._schedule.resident
-        programs = min(count, most) if found.filled else -(-count // -(-count // most))
-
         return Launch(
             function,
-            (programs,),
+            (self._programs(count),),
             [made[name] if name in made else _evaluate(name, arguments) for name in parameters],
             {"num_warps": 4, "maxnreg": source.registers(variant)[0]},
         )
+
+    def _programs(self, tiles: int) -> int:
+        """Each of P programs takes every Pth tile."""
+        most = self._target.processors * self._schedule.resident
+
+        # Programs with equal shares end together. A last few alone could not keep the memory busy.
+        if not self._form.filled:
+            return -(-tiles // -(-tiles // most))
+
+        # Of segments' tiles, the count is only a bound. Segments of like size repeat a pattern of
+        # full and half-empty tiles. If its period divided P, each program would get one kind.
+        while self._schedule.groups > 1 and math.gcd(most, 2 * 3 * 5) > 1:
+            most -= 1
+
+        return min(tiles, most)
 
     def _variant(self, arguments: Mapping[str, Any]) -> Variant | None:
         found, schedule, rows = self._form, self._schedule, self._form.loop.height
