@@ -1,6 +1,7 @@
-"""Takes one design choice out of the kernels at a time, by changing their tiles or their target."""
+"""Undoes one design choice at a time, by changing the kernels' tiles, target or launch."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -44,13 +45,17 @@ def _tallest_power_of_two(heights: tuple[int, ...]) -> tuple[int]:
     return (max(height for height in heights if height & height - 1 == 0),)
 
 
-_NO_PTX = _changed(runtime, "target_of", ptx=False, dependent_launch=False)
+def _dependent() -> contextlib.AbstractContextManager[None]:
+    return replaced(runtime, "kernel", functools.partial(runtime.kernel, follows=True))
+
 
 ABLATIONS: dict[str, dict[str, Ablation]] = {
     "mxfp4_grouped_gemm": {
         "one tile height": _changed(tuning, "mxfp4_grouped_gemm", heights=_tallest_power_of_two),
         "two stages": _changed(tuning, "mxfp4_grouped_gemm", stages=2),
-        "no inline PTX or dependent launch": _NO_PTX,
+        "no inline PTX or dependent launch": _changed(
+            runtime, "target_of", ptx=False, dependent_launch=False
+        ),
     },
     "fp8_block_gemm": {
         "no split of K": _changed(tuning, "fp8_block_gemm", splits=1),
@@ -59,15 +64,15 @@ ABLATIONS: dict[str, dict[str, Ablation]] = {
     },
     "rms_norm_gated": {
         "one group to a program": _changed(tuning, "rms_norm_gated", block_rows=1),
-        "no dependent launch": _NO_PTX,
+        "as a dependent launch": _dependent,
     },
     "mla_rope_cache": {
         "one head to a program": _changed(tuning, "mla_rope_cache", block_heads=1),
-        "no dependent launch": _NO_PTX,
+        "as a dependent launch": _dependent,
     },
     "fp8_quant_per_group": {
         "one group to a program": _changed(tuning, "cast", block=1, warps=1),
         "integer encoder": _changed(runtime, "target_of", fp8_dot=False),
-        "no inline PTX or dependent launch": _NO_PTX,
+        "as a dependent launch": _dependent,
     },
 }

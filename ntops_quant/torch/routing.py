@@ -116,18 +116,18 @@ def route(
 
     if count <= tuning.ONE_PASS_ROUTES:
         tiles = tuning.sort_routes(count, experts, target)._asdict()
-        runtime.kernel(sort_routes.premake, target, **sizes, **tiles)(
+        runtime.kernel(sort_routes.premake, target, follows=True, **sizes, **tiles)(
             ends=ends, order=order, **given
         )
     else:
         # With one kind of pitch, one kernel serves every count.
         chunks = -(-count // tuning.SORT_CHUNK)
         counts = runtime.empty(ends, (experts, chunks + -chunks % 16))[:, :chunks]
-        settings = {**sizes, "chunk": tuning.SORT_CHUNK, "warps": 4, "leads": True}
+        settings = {**sizes, "chunk": tuning.SORT_CHUNK, "warps": 4, "follows": True}
         phase = functools.partial(runtime.kernel, sort_chunks.premake, target, **settings)
-        phase(phase="count")(counts=counts, **given)
-        phase(phase="scan")(counts=counts, ends=ends)
-        phase(phase="place", leads=False)(counts=counts, ends=ends, order=order, **given)
+        phase(phase="count", leads=True)(counts=counts, **given)
+        phase(phase="scan", leads=True)(counts=counts, ends=ends)
+        phase(phase="place")(counts=counts, ends=ends, order=order, **given)
 
     return routes._replace(ends=ends, order=order)
 
@@ -149,7 +149,7 @@ def add_up(y: torch.Tensor, results: torch.Tensor, routes: Routes, experts: int)
     (tokens, top), n = routes.ids.shape, y.shape[-1]
     sizes = {"experts": experts, "n": n, "top": top, "splits": len(results) // (tokens * top)}
     sizes |= {"map_size": routes.map_size, **tuning.sum_routes(y.numel())._asdict()}
-    runtime.kernel(sum_routes.premake, runtime.target_of(y.device), **sizes)(
+    runtime.kernel(sum_routes.premake, runtime.target_of(y.device), follows=True, **sizes)(
         y=y.view(-1, n),
         routes=results.view(tokens, -1, n),
         ids=routes.ids,

@@ -12,7 +12,9 @@ def add_up(y: torch.Tensor, partials: torch.Tensor, bias: torch.Tensor | None) -
     """`partials` is `[splits, M, N]`, and `bias` is `[1, N]`."""
     sizes = {"n": y.shape[1], "splits": len(partials), **tuning.SPLIT_SUM._asdict()}
     target = runtime.target_of(y.device)
-    runtime.kernel(sum_splits.premake, target, **sizes)(y=y, partials=partials, bias=bias)
+    runtime.kernel(sum_splits.premake, target, follows=True, **sizes)(
+        y=y, partials=partials, bias=bias
+    )
 
 
 def activate(y: torch.Tensor, partials: torch.Tensor, activation: Activation) -> None:

@@ -49,6 +49,7 @@ class Fp8Tiles(NamedTuple):
             "stages": self.stages,
             "schedule": Loop(self.swap, band=self.band, ahead=self.ahead),
             "pipeline": pipeline if self.groups else None,
+            "follows": True,
             "leads": self.splits > 1,
         }
 

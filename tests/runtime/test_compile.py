@@ -8,6 +8,7 @@ import torch
 
 import ntops_quant
 from ntops_quant import tuning
+from ntops_quant.runtime.compiler import offline
 from ntops_quant.runtime.target import HOPPER
 from tests.machine_code import compiled, count, loops, meta, overwritten_operands, product_loops
 from tests.support import BF16, E4M3, E5M2, F16, F32
@@ -189,6 +190,17 @@ def test_other_fp8_experts_are_on_the_tensor_cores(tokens, size):
     kernels = compiled(lambda: fp8_layer(tokens, block=(size, size)))
 
     assert sum(count(code, "MMA") > 0 for code in kernels) == 2
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 8192])
+def test_a_layers_kernels_are_dependent_launches_and_a_lone_cast_is_not(tokens):
+    with offline.compiling() as kernels:
+        ntops_quant.fp8_quant_per_group(meta(tokens, 2048))
+        fp8_layer(tokens)
+
+    launches = [(k.metadata.launch_pdl, "griddepcontrol.wait" in k.asm["ptx"]) for k in kernels]
+
+    assert launches[0] == (False, False) and set(launches[1:]) == {(True, True)}
 
 
 def int4_weight(*shape, group=128, zeros=False, dtype=BF16):

@@ -12,6 +12,7 @@ from ninetoothed import Tensor
 from ntops_quant import (
     fake_quant,
     fp8_dequant,
+    fp8_linear,
     fp8_quant_per_block,
     reference,
     rms_norm_gated,
@@ -242,16 +243,16 @@ def test_one_compiled_kernel_serves_every_row_count(call):
 @pytest.mark.gpu
 def test_a_dependent_launch_sees_the_last_kernel_whole(monkeypatch):
     monkeypatch.undo()  # Filling each output with NaN would put another kernel in between.
-    x, weight = randn(20000, 1024), randn(1024)
-    chained = stepwise = x
+    weight = fp8_quant_per_block(randn(1024, 1024) / 32)
+    chained = stepwise = randn(20000, 1024)
 
     for _ in range(8):
-        stepwise = rms_norm_gated(stepwise, weight, x)
+        stepwise = fp8_linear(stepwise, *weight)
         torch.cuda.synchronize()
 
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for _ in range(8):
-            chained = rms_norm_gated(chained, weight, x)
+            chained = fp8_linear(chained, *weight)
 
     graph.replay()
 

@@ -33,6 +33,7 @@ def kernel(
     stages: int = 1,
     schedule: Loop = Loop(),  # noqa: B008
     pipeline: Pipeline | None = None,
+    follows: bool = False,
     leads: bool = False,
     name: str = "",
     **options: Hashable,
@@ -43,11 +44,13 @@ def kernel(
     nothing: that is the wrapper's job. With a `pipeline`, the Hopper back end takes the launches
     that it can; the other settings are for the Triton back end, which takes the rest.
 
-    A kernel that `leads` lets the next one onto the GPU at once, where that sets up and waits. This
+    A kernel that `follows` is a dependent launch: it may start while the one before drains. One
+    that `leads` does so too, and lets such a kernel onto the GPU at once, to set up and wait. This
     hides a launch, but the waiting programs take room, and may crowd onto a few SMs. A `name`
     stands in profiles for the application's own.
     """
     warps = min(warps, target.most_warps)
+    target = target._replace(dependent_launch=target.dependent_launch and (follows or leads))
 
     @functools.cache
     def variant(absent: frozenset[str]) -> tuple[Program, hopper.Kernel | None]:
