@@ -22,7 +22,15 @@ def fp8_experts(
 
         return pipeline_tiles(64, width, 1, math.gcd(steps, 2), band=1)._replace(listed=True)
 
-    # Two steps to a stage read longer runs of each row, which the memory serves faster.
+    # More steps to a stage read longer runs of each row, which the memory serves faster.
+    if tma and role == "plain" and per_expert <= 24 and steps % 4 == 0 and wide > target.processors:
+        return Fp8Tiles(64, 64, 1, 3, groups=1, steps=4, band=1, listed=True)
+
+    # Narrow tiles share out more evenly. Each tile of the down projection must then cast its rows,
+    # and with a small hidden size there are few of those.
+    if tma and role == "gate_up" and per_expert <= 8 and steps % 2 == 0 and k <= 2048:
+        return Fp8Tiles(64, 64, 1, 3, groups=1, steps=2, band=1, listed=True)
+
     if tma and role == "gate_up" and per_expert <= 80 and steps % 2 == 0:
         height = 64 if per_expert <= 48 else 128
 

@@ -68,8 +68,11 @@ def mxfp4_grouped_gemm(
         return tiles._replace(listed=experts > 64)
 
     # The more experts, the longer each program searches their ends.
-    if experts > 256 and rows > 512:
-        tiles = PackedTiles((16,), 128, 128, 4, 3, False) if 6 < per_expert <= 10 else tiles
+    if experts > 256 and rows >= 128:
+        if per_expert <= 10:
+            tiles = PackedTiles((16,), 128, 128, 4, 3, False)
+        elif 40 < per_expert <= 80:
+            tiles = tiles._replace(block_k=128, stages=3)
 
         return tiles._replace(block_n=128, listed=True)
 
@@ -106,8 +109,9 @@ def _by_rows(
     if per_expert <= 6:
         # The sum of the routes also adds up splits, which keep every SM loading for few routes.
         split = role == "down" and k > 1024 and waves < 2
+        stages = 5 if waves > 8 else 4
 
-        return PackedTiles((16,), 64, 128, warps=4, stages=4, overlap=False, splits=1 + split)
+        return PackedTiles((16,), 64, 128, 4, stages, overlap=False, splits=1 + split)
 
     if per_expert <= 20:
         return PackedTiles((32,), 128, 64, warps=4, stages=5, overlap=False)

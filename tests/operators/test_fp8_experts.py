@@ -192,6 +192,13 @@ def test_weights_beyond_32_bit_offsets(tokens):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [4, 50, 150])
+def test_many_experts_with_few_rows_each(tokens):
+    check_layer(layer(tokens, 64, 1024, 384, 8))
+    check_grouped(grouped(torch.randint(tokens // 4 + 2, (64,)).tolist(), 840, 1008))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 7, 30, 64, 130, 250, 1100])
 def test_model_sizes_are_right_and_repeatable(tokens):
     arguments = layer(tokens, 16, 2048, 768, 8)
