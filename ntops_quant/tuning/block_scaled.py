@@ -36,10 +36,13 @@ class Fp8Tiles(NamedTuple):
     resident: int = 1  # The Hopper back end's programs on an SM.
     listed: bool = False  # Whether the tiles of experts' rows are listed before the GEMM.
     ahead: bool = False  # Whether the codes that are widened in the GEMM load a step early.
+    once: bool = False  # Whether each weight is read about once, so that L2 need not keep it.
 
     def settings(self) -> dict[str, Any]:
         """Return what `runtime.kernel` takes for the pair and for the back ends."""
-        pipeline = Pipeline(self.groups, self.steps, self.stages, self.band, self.resident)
+        pipeline = Pipeline(
+            self.groups, self.steps, self.stages, self.band, self.resident, self.once
+        )
 
         return {
             "block_m": self.block_m,
@@ -122,8 +125,9 @@ def _pipeline(m: int, n: int, steps: int, tall: int, invariant: bool, processors
     choices = ((*tile, s) for tile in _PIPELINES for s in ((1,) if invariant else (1, 2, 4, 7, 8)))
     height, width, splits = min((choice for choice in choices if suits(*choice)), key=microseconds)
     each = 1 if tall % width else steps // splits
+    tiles = pipeline_tiles(height, width, splits, each, band=8 if steps > 8 else 24)
 
-    return pipeline_tiles(height, width, splits, each, band=8 if steps > 8 else 24)
+    return tiles._replace(once=m <= 256)
 
 
 def _pointers(m: int, n: int, steps: int, invariant: bool, target: Target) -> Fp8Tiles:

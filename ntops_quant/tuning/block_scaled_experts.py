@@ -14,6 +14,14 @@ def fp8_experts(
 
     For the `role` "gate_up", a tile has `block_n` of the gate rows and as many of the up rows.
     """
+    tiles = _by_rows(rows, experts, n, k, role, tma, target)
+
+    return tiles._replace(once=rows <= 80 * experts)
+
+
+def _by_rows(
+    rows: int, experts: int, n: int, k: int, role: str, tma: bool, target: Target
+) -> Fp8Tiles:
     per_expert, steps = rows / experts, cdiv(k, 128)
     wide = min(rows, experts) * cdiv(n, 128)  # The tiles, if each busy expert has one row of them.
 

@@ -87,7 +87,7 @@ def multiply(application, a, b, bias, height=128, **schedule):
     [
         {"schedule": Loop(swap=True, band=2)},
         {"pipeline": Pipeline(groups=2, steps=1, stages=3, band=2)},
-        {"pipeline": Pipeline(groups=1, steps=5, stages=1, band=1)},
+        {"pipeline": Pipeline(groups=1, steps=5, stages=1, band=1, once=True)},
     ],
     ids=["swapped", "two warpgroups", "two parts"],
 )
@@ -144,6 +144,15 @@ def test_the_assembler_keeps_both_totals_of_a_warpgroup():
 
     # Five steps of two parts, of which each thread has 32 values.
     assert count(code, r"FFMA R\d+, R\d+, 1,") == 5 * 2 * 32
+
+
+@NEEDS_GLUON
+@pytest.mark.parametrize("once", [False, True])
+def test_only_a_right_operand_that_is_read_once_gets_a_cache_hint(once):
+    arguments, pipeline = (meta(150, K), meta(N, K), meta(1, N)), Pipeline(2, 1, 3, 1, once=once)
+    (code,) = compiled(lambda: multiply(relu, *arguments, pipeline=pipeline))
+
+    assert count(code, "UTMALDG.*desc") / count(code, "UTMALDG") == (0.5 if once else 0)
 
 
 @NEEDS_GLUON

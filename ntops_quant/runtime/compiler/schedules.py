@@ -23,3 +23,4 @@ class Pipeline(NamedTuple):
     stages: int
     band: int
     resident: int = 1  # Two programs of one warpgroup fit an SM, and hide each other's epilogues.
+    once: bool = False  # Whether the right operands are read about once, so L2 may drop them first.

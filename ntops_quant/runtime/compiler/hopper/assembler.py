@@ -1,4 +1,4 @@
-"""Assembles the pipelines: it takes two barriers out of their loop, and picks the newer `ptxas`.
+"""Assembles the pipelines: it edits what Gluon cannot say into the PTX, and picks a `ptxas`.
 
 Both act only on kernels that carry `tag()`, which is thereby part of Triton's cache key.
 """
@@ -14,6 +14,9 @@ import triton
 
 _MARK = "ntops_quant pipeline"
 
+# After this comment, the next TMA load gets the cache policy "evict first".
+READ_ONCE, _EVICT_FIRST = "// read once", "0x12F0000000000000"
+
 # Gluon makes four warps meet before they wait for a stage, and before one thread arrives for them.
 _PLAIN = r"(?:(?!.*(?:bar\.|barrier|\.shared|matrix|cp\.async|wgmma|\$L__BB|bra\b)).*\n)*?"
 _MEET = r"\tbar\.sync\s+\d+, 128;\n"
@@ -24,11 +27,15 @@ _REWRITES = (
         rf"(?:{_MEET}({_PLAIN}))?{_MEET}({_PLAIN}){_ARRIVE}",
         r"\1\2\t{ .reg .pred first; elect.sync _|first, -1; @first \3; }",
     ),
+    (
+        rf"({READ_ONCE}(?s:.*?)cp\.async\.bulk\.tensor\S*)([^;]*);",
+        rf"\1.L2::cache_hint\2, {_EVICT_FIRST};",
+    ),
 )
 
 
-def without_meetings(ptx: str) -> str:
-    """Let each warp wait and arrive by itself. Code that no pattern matches stays right."""
+def rewritten(ptx: str) -> str:
+    """Let each warp wait and arrive by itself, and add hints. Unmatched code stays right."""
     for pattern, replacement in _REWRITES:
         ptx = re.sub(pattern, replacement, ptx)
 
@@ -69,7 +76,7 @@ def assembling() -> Iterator[None]:
             return stock(backend, ptx, *arguments)
 
         with mock.patch.object(compiler, "get_ptxas", lambda _: ptxas()):
-            return stock(backend, without_meetings(ptx), *arguments)
+            return stock(backend, rewritten(ptx), *arguments)
 
     with mock.patch.object(compiler.CUDABackend, "make_cubin", make_cubin):
         yield

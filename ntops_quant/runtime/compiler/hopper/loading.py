@@ -6,6 +6,7 @@ by the threads of four warps with `cp.async`.
 
 from collections.abc import Iterator
 
+from ntops_quant.runtime.compiler.hopper.assembler import READ_ONCE
 from ntops_quant.runtime.compiler.hopper.form import Tile
 from ntops_quant.runtime.compiler.hopper.writer import Writer, slab
 from ntops_quant.runtime.compiler.tiles import Part
@@ -39,6 +40,9 @@ class Loading(Writer):
 
     def _step(self, step: int) -> Iterator[str]:
         for i, box in enumerate(self._form.rights):
+            if self._variant.schedule.once:
+                yield f"nq_device.assembly({READ_ONCE!r})"
+
             yield _by_tma(f"right{i}", box.coordinates(), self._slot(step, 1))
 
         yield from self._moves("left", self._form.left, self._variant.rows, step)

@@ -75,7 +75,7 @@ def write(form: Form, variant: Variant, tag: str, leads: bool) -> tuple[str, lis
 
 def _setup(form: Form, variant: Variant) -> list[str]:
     """Allocate shared memory. The copies see it as a `ring`, and the warpgroups as `parts`."""
-    groups, steps, stages, _, _ = variant.schedule
+    groups, steps, stages = variant.schedule[:3]
     slots, height = stages * steps, form.loop.height
     parts = slots * height // ROWS
 

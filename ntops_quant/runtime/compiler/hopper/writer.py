@@ -40,7 +40,7 @@ def indented(lines: list[str]) -> str:
 class Writer:
     def __init__(self, form: Form, variant: Variant) -> None:
         self._form, self._variant, self._loop = form, variant, form.loop
-        self._groups, self._steps, self._stages, self._band, _ = variant.schedule
+        self._groups, self._steps, self._stages, self._band = variant.schedule[:4]
         self._turns = form.loop.steps // self._steps
 
     def _lowering(self, layout: str, rank: int = 2) -> tiles.Lowering:
