@@ -7,6 +7,7 @@ CUDA graph. So what they must agree on is kept with the buffers' storage.
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ntops_quant import runtime
 
@@ -17,7 +18,7 @@ MAX_SPREAD = {torch.bfloat16: 64, torch.float16: 24}
 
 def current(tops: torch.Tensor, known: int) -> int:
     """Return the spread to go by, for a holder of `tops` that last knew it as `known`."""
-    if torch.compiler.is_dynamo_compiling():  # The op asks again when it runs.
+    if is_dynamo_compiling():  # The op asks again when it runs.
         return known
 
     loaded = getattr(tops.untyped_storage(), "loaded_spread", 0)

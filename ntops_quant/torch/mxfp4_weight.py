@@ -83,9 +83,10 @@ class Mxfp4Weight(PackedWeight):
 
     def as_tensors(self) -> tuple[list[torch.Tensor], list[int]]:
         """Return what a registered op takes in place of these weights."""
-        buffers: Any = self._buffers  # Each call asks, and a module's `__getattr__` is slow.
+        buffers: Any = self._buffers  # Each call asks, and properties and `__getattr__` are slow.
+        spread = mxfp4_spread.current(tops := buffers["tops"], self._spread)
 
-        return [buffers["words"], buffers["scales"], buffers["tops"]], [self.spread, *self.shape]
+        return [buffers["words"], buffers["scales"], tops], [spread, *self.shape]
 
     @classmethod
     def from_tensors(cls, tensors: list[torch.Tensor], numbers: list[int]) -> "Mxfp4Weight":

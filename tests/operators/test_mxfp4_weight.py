@@ -158,3 +158,11 @@ def test_packing_a_gpt_oss_120b_layer_is_quick_and_needs_little_scratch():
 def test_bad_checkpoint(blocks, scales, message):
     with refused(message):
         pack_mxfp4_weight(blocks, scales)
+
+
+def test_the_shape_follows_the_fields():
+    weight = pack_mxfp4_weight(*checkpoint(3, 16, 64))
+    weight.words, weight.scales, weight.tops = weight.words[:2], weight.scales[:2], weight.tops[:2]
+    weight.blocks_shape = 2, *weight.blocks_shape[1:]
+
+    assert weight.shape == tuple(weight.as_tensors()[1][1:]) == (2, 16, 64)
