@@ -17,7 +17,7 @@ _EXPERTS = f"{_LAYERS}.fused_moe:RoutedExperts._get_quant_method"
 # Whether "all" serves a kind of layer. It does only where we are measured ahead of vLLM's choice.
 BY_DEFAULT = {
     "block-FP8 experts": True,
-    "INT4 experts": False,
+    "INT4 experts": True,
     "INT4 linear layers": False,
     "MXFP4 experts beyond gpt-oss": False,
 }
