@@ -113,7 +113,7 @@ class Measurement:
             "bytes": self._bytes,
             "flops": case.flops,
             "arithmetic": case.arithmetic,
-            "cold": self._spaced and self._bytes * len(self._sets) >= 2 * _l2_bytes(),
+            "cold": self._spaced and self._bytes * len(self._sets) >= 2 * timing.l2_bytes(),
         }
 
     def ablated(self, name: str) -> float:
@@ -137,13 +137,9 @@ def call_once(prepare: Callable[[Inputs], Run], case: Case) -> None:
 
 def input_sets(case: Case) -> list[Inputs]:
     first = _inputs(case, 0, timing.DEVICE)
-    count = min(max(2, -(-_L2_FILLS * _l2_bytes() // case.traffic(first))), _MOST_SETS)
+    count = min(max(2, -(-_L2_FILLS * timing.l2_bytes() // case.traffic(first))), _MOST_SETS)
 
     return [first] + [_inputs(case, index, timing.DEVICE) for index in range(1, count)]
-
-
-def _l2_bytes() -> int:
-    return torch.cuda.get_device_properties(timing.DEVICE).L2_cache_size
 
 
 def _inputs(case: Case, index: int, device: torch.device) -> Inputs:

@@ -95,10 +95,14 @@ def spacer() -> Call:
     return lambda: one.add_(1)
 
 
+def l2_bytes() -> int:
+    return torch.cuda.get_device_properties(DEVICE).L2_cache_size
+
+
 @functools.cache
 def _other_data() -> torch.Tensor:
     """Return twice as many bytes as L2 holds."""
-    return torch.zeros(torch.cuda.get_device_properties(DEVICE).L2_cache_size // 2, device=DEVICE)
+    return torch.zeros(l2_bytes() // 2, device=DEVICE)
 
 
 @functools.cache
