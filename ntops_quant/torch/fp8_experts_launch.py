@@ -16,19 +16,18 @@ from ntops_quant.torch.routing import Activation, Routes
 
 
 class _Launcher:
-    """The GEMMs over one set of `count` rows, which share the tables of their tiles."""
+    """The GEMMs over one set of `count` rows."""
 
     def __init__(self, count: int, ends: torch.Tensor | None, routes: Routes | None) -> None:
-        self._count, self._ends, self._routes = count, ends, routes
+        self._locator, self._routes = routing.Locator(ends, count), routes
         self._alone = routes is not None and ends is None and len(routes.ids) == 1
-        self._tables: dict[int, torch.Tensor] = {}
 
     def tiles(self, a: Operand, b: Operand, role: str) -> tuning.Fp8Tiles:
         (experts, n, k), target = b.values.shape, runtime.target_of(b.values.device)
         fits = a.scale is not None and all(runtime.fits_descriptor(x.values) for x in (a, b))
         fits &= step_of(k, a.block[1], b.block[1]) == 128 and b.block[0] % 128 == 0
-        searches = self._ends is None and not self._alone
-        rows = self._routes.share(experts) if self._routes else self._count
+        searches = self._locator.ends is None and not self._alone
+        rows = self._routes.share(experts) if self._routes else self._locator.rows
         tiles = tuning.fp8_experts(
             rows, experts, n, k, role, target.tma and fits and not searches, target
         )
@@ -48,8 +47,8 @@ class _Launcher:
             self._routes,
             runtime.target_of(a.values.device),
         )
-        by_ids = routes if self._ends is None else None
-        table = self._table(tiles)
+        by_ids = routes if self._locator.ends is None else None
+        arguments |= self._locator.arguments(tiles.listed, tiles.block_m, tiles.block_m)
         left, left_decoder = for_dot(a.values, False, target)
 
         for name, operand in weights.items():
@@ -74,20 +73,11 @@ class _Launcher:
         )(
             a=left,
             scale_a=a.scale,
-            ends=self._ends if table is None else None,
-            table=table,
             ids=by_ids and by_ids.ids,
             expert_map=by_ids and by_ids.expert_map,
             order=routes and routes.order,
             **arguments,
         )
-
-    def _table(self, tiles: tuning.Fp8Tiles) -> torch.Tensor | None:
-        if self._ends is not None and tiles.listed and tiles.block_m not in self._tables:
-            height = tiles.block_m
-            self._tables[height] = routing.table(self._ends, self._count, height, height)
-
-        return self._tables.get(tiles.block_m)
 
 
 def grouped(

@@ -8,7 +8,7 @@ from ntops_quant.kernels.gemm import weight_only
 from ntops_quant.torch import checks, routing, splits
 from ntops_quant.torch.int4_weight import Int4Weight
 from ntops_quant.torch.mxfp4_weight import Mxfp4Weight
-from ntops_quant.torch.routing import Activation, Routes
+from ntops_quant.torch.routing import Activation, Locator, Routes
 
 Weight = Mxfp4Weight | Int4Weight
 Bias = torch.Tensor | None
@@ -20,9 +20,8 @@ def linear(y: torch.Tensor, x: torch.Tensor, weight: Weight, bias: Bias, invaria
     tiles = tuning.packed_linear(m, n, x.shape[1], invariant, target)
     split = tiles.splits > 1
     partials = runtime.empty(y, (m, tiles.splits, n), torch.float32) if split else y[:, None]
-    _launch(
-        partials[None], x[None], weight, None if bias is None else bias[None], tiles, leads=split
-    )
+    bias = None if bias is None else bias[None]
+    _launch(partials[None], x[None], weight, bias, tiles, Locator(None, m), leads=split)
 
     if split:
         splits.add_up(y, partials.transpose(0, 1), None)
@@ -46,7 +45,9 @@ def grouped(
     y = checks.result(out, x, (*x.shape[:-1], n), x.dtype)
 
     if runtime.computes(y):
-        _launch(y.unsqueeze(-2), x, weight, bias, _tiles(y.numel() // n, x, weight, "plain"), offs)
+        rows = y.numel() // n
+        tiles = _tiles(rows, x, weight, "plain")
+        _launch(y.unsqueeze(-2), x, weight, bias, tiles, Locator(offs, rows))
 
     return y
 
@@ -80,7 +81,8 @@ def layer(
         first, second = (tiles._replace(heights=(tuning.FEW_ROUTES,)) for tiles in (first, second))
 
     inside, x = runtime.empty(x, (count, 1, inner)), x.reshape(-1, hidden)
-    gate_up = x, weights[0], biases[0], first, routes.ends, routes
+    locator = Locator(routes.ends, count)
+    gate_up = x, weights[0], biases[0], first, locator, routes
 
     if first.splits == 1:
         _launch(inside, *gate_up, activation)
@@ -92,9 +94,8 @@ def layer(
     dtype = x.dtype if second.splits == 1 else torch.float32
     results = runtime.empty(x, (count, second.splits, hidden), dtype)
     _launch(
-        results, inside[:, 0], weights[1], biases[1], second, routes.ends, routes, down=True,
-        leads=True,
-    )  # fmt: skip
+        results, inside[:, 0], weights[1], biases[1], second, locator, routes, down=True, leads=True
+    )
     routing.add_up(y, results.flatten(end_dim=1), routes, experts)
 
     return y
@@ -135,7 +136,7 @@ def _launch(
     weight: Weight,
     bias: Bias,
     tiles: tuning.PackedTiles,
-    ends: torch.Tensor | None = None,
+    locator: Locator,
     routes: Routes | None = None,
     activation: Activation | None = None,
     down: bool = False,
@@ -144,16 +145,9 @@ def _launch(
     """With `routes`, it is an expert layer's gate/up projection, or its `down` one."""
     target = runtime.target_of(x.device)
     form, tensors = weight.for_kernel(x, target)
-    locating = "uniform" if x.ndim == 3 else "ids" if ends is None else "ends"
-    table = None
-
-    if ends is not None and tiles.listed:
-        locating, table, ends = (
-            "table",
-            routing.table(ends, len(y), tiles.height, tiles.heights[0]),
-            None,
-        )
-
+    located = locator.arguments(tiles.listed, tiles.height, tiles.heights[0])
+    locating = "uniform" if x.ndim == 3 else "ids" if locator.ends is None else "ends"
+    locating = locating if located["table"] is None else "table"
     parts = 2 if activation and not activation.interleaved else 1
     top, order = (routes.ids.shape[1], routes.order) if routes else (1, None)
     by_ids = routes if locating == "ids" else None
@@ -182,8 +176,7 @@ def _launch(
             for name, tensor in (tensors | {"bias": bias}).items()
         },
         route_weights=routes.weights if routes and down else None,
-        ends=ends,
-        table=table,
+        **located,
         ids=by_ids and by_ids.ids,
         expert_map=by_ids and by_ids.expert_map,
         x_rows=None if down else order,

@@ -132,7 +132,24 @@ def route(
     return routes._replace(ends=ends, order=order)
 
 
-def table(ends: torch.Tensor, rows: int, height: int, most: int) -> torch.Tensor:
+class Locator:
+    """Tells the GEMMs over one set of `rows` where each expert's lie, if the rows are sorted."""
+
+    def __init__(self, ends: torch.Tensor | None, rows: int) -> None:
+        self.ends, self.rows = ends, rows
+        self._tables: dict[tuple[int, int], torch.Tensor] = {}
+
+    def arguments(self, listed: bool, height: int, most: int) -> dict[str, torch.Tensor | None]:
+        """Return a GEMM's `ends` or, for `listed` tiles, a `table` that later GEMMs share."""
+        if self.ends is not None and listed and (height, most) not in self._tables:
+            self._tables[height, most] = _table(self.ends, self.rows, height, most)
+
+        table = self._tables.get((height, most))
+
+        return {"ends": self.ends if table is None else None, "table": table}
+
+
+def _table(ends: torch.Tensor, rows: int, height: int, most: int) -> torch.Tensor:
     """List the tiles of sorted `rows` for `segments.by_table`."""
     count = segments.most_tiles(rows, min(rows, len(ends)), height)
     tiles, target = runtime.empty(ends, (count, 4), torch.int32), runtime.target_of(ends.device)

@@ -30,11 +30,9 @@ def sort_routes(routes: int, experts: int, target: Target) -> SortTiles:
     """Every program reads all the ids, so there is at most one for each SM."""
     least = 1 if target.fp8_dot else 2  # Triton 3.6 cannot sum a single row on AMD's GPUs.
     group = max(ceil_pow2(cdiv(experts, target.processors)), least)
+    block = next(size for size in (128, 512, 1024, ONE_PASS_ROUTES) if routes <= size)
 
-    if routes > 1024:
-        return SortTiles(group, 4096, warps=16)
-
-    return SortTiles(group, 128 if routes <= 128 else 512, warps=4)
+    return SortTiles(group, block, warps=min(max(block // 128, 4), 16))
 
 
 def sum_routes(elements: int) -> SumTiles:

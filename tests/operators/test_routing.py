@@ -12,6 +12,17 @@ def test_the_sort_is_stable_and_leaves_out_routes_without_an_expert(tokens, mapp
     check(tokens, 5, mapped)
 
 
+@pytest.mark.parametrize("routes", [128, 512, 1024, tuning.ONE_PASS_ROUTES])
+@pytest.mark.parametrize("more", [0, 1])
+def test_the_sort_takes_the_last_route_at_each_size_of_block(routes, more):
+    ids = torch.zeros((routes + more, 1), dtype=torch.int32, device=DEVICE)
+    ids[-1] = 1
+    found = routing.route(ids, ids.float(), None, 2)
+
+    assert found.ends.tolist() == [len(ids) - 1, len(ids)]
+    assert found.order.tolist() == list(range(len(ids)))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [300, 1300, 30_000])
 @pytest.mark.parametrize("experts", [1, 100, 512])
