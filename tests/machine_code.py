@@ -1,5 +1,6 @@
 """Compiles launches for sm_90 without a GPU, and reads what comes out."""
 
+import ast
 import re
 
 import torch
@@ -24,6 +25,7 @@ def compiled(call):
     for kernel, code in zip(kernels, listings, strict=True):
         assert kernel.metadata.shared <= HOPPER.shared_bytes
         assert not overwritten_operands(code)
+        assert not mixes_rows(kernel)
 
     return listings
 
@@ -91,3 +93,23 @@ def overwritten_operands(code):
                     found.append(text)
 
     return found
+
+
+def mixes_rows(kernel):
+    """Say whether a reduction's lanes differ in bits of their numbers that are not adjacent.
+
+    Triton 3.6 takes them to be adjacent, and so exchanges values with the wrong lanes.
+    """
+    text = kernel.asm["ttgir"]
+    layouts = dict(re.findall(r"(#\w+) = #ttg\.linear<.*lane = (\[.*\]), warp", text))
+    pattern = r'(?s)"tt\.reduce".*?axis = (\d+).*?\}\) : \(tensor<[^,]*, ([^\n]*?#\w+)[}>]'
+
+    def bits(axis, layout):
+        for removed in re.findall(r"dim = (\d+)", layout):  # A slice lacks one axis of its parent.
+            axis += axis >= int(removed)
+
+        lanes = ast.literal_eval(layouts.get(layout.split()[-1], "[]"))
+
+        return "".join("1" if lane[axis] else "0" for lane in lanes)
+
+    return any("0" in bits(int(axis), at).strip("0") for axis, at in re.findall(pattern, text))

@@ -43,14 +43,17 @@ def scales(tensor: Tensor, block: int, across: int = 1) -> Tensor:
     return tensor.flatten().tile((block,)).unsqueeze(1).expand((-1, across))
 
 
-def in_runs(tensor: Tensor) -> Tensor:
+def in_runs(tensor: Tensor, warp_size: int) -> Tensor:
     """Cut each tile of `whole_groups` into `[block, runs, chunk / runs]`.
 
     Triton then gives a thread a piece of each run of one group, and not pieces of several groups.
     The work that each thread does for each of its groups shrinks to match.
+
+    One run of each group must fill a warp, whose lanes load up to 8 values each. If lanes are left
+    for a second run, Triton 3.6 mixes the groups when it reduces them.
     """
-    chunk = tensor.dtype.dtype.shape[1]
-    run = max(chunk // 4, min(chunk, 32))
+    block, chunk = tensor.dtype.dtype.shape
+    run = min(max(chunk // 4, 32, 8 * warp_size // block), chunk)
     tensor.dtype.dtype = tensor.dtype.dtype.tile((1, run)).ravel().squeeze(2)
 
     return tensor

@@ -48,13 +48,14 @@ def int4_quant(
         x, codes, factors = views.groups(grid[-1] if whole else 0, x, packed, result)
         runtime.kernel(
             premake_quant,
-            runtime.target_of(x.device),
+            target := runtime.target_of(x.device),
             leading=views.leading(x, factors),
             width=x.shape[-1],
             pitch=codes.shape[-1],
             group=group,
             dynamic=scale is None,
             flip=_FLIPS[encoding],
+            warp_size=target.warp_size,
             **tuning.cast(x.numel(), group, True, 4)._asdict(),
         )(packed=codes, x=x, scales=factors)
 

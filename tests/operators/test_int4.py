@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ntops_quant import int4_dequant, int4_quant
+from ntops_quant import int4_dequant, int4_quant, tuning
 from ntops_quant.reference.formats import unpack_nibbles
 from tests.strategies import DTYPES, activations
 from tests.support import (
@@ -71,6 +71,12 @@ def test_any_input(x, size, encoding, dtype):
 
     for codes in (packed, packed[..., : -(-x.shape[-1] // 2)].contiguous()):
         assert_matches_reference("int4_dequant", codes, scale, **options)
+
+
+@pytest.mark.parametrize("block", [1, 2, 4, 8])
+def test_each_group_has_its_own_scale_in_any_tile(block, monkeypatch):
+    monkeypatch.setattr(tuning, "cast", lambda *_: tuning.CastTiles(block, 128, warps=1))
+    assert_matches_reference("int4_quant", randn(4, 1024))
 
 
 def test_wide_and_far_rows():

@@ -6,10 +6,11 @@ import re
 import pytest
 
 import ntops_quant
+from ntops_quant import tuning
 from ntops_quant.runtime.compat import TRITON
 from ntops_quant.runtime.compiler import offline
 from tests.calls import NAMES, make
-from tests.machine_code import meta
+from tests.machine_code import meta, mixes_rows
 from tests.runtime.test_compile import fp8_layer, int4_weight, layer, linear, rope
 
 # Between them, these use every device function that depends on the GPU, and the largest tiles.
@@ -41,6 +42,7 @@ def assert_fits(call, gpu):
 
     for kernel in kernels:
         assert kernel.metadata.shared <= offline.GPUS[gpu].shared_bytes
+        assert not mixes_rows(kernel)
 
         # The casts' scales may be subnormal.
         assert "div.rn.ftz" not in kernel.asm.get("ptx", "")
@@ -80,3 +82,9 @@ def test_no_scan_is_shorter_than_a_warp(name, gpu):
     lengths = [int(n) for k in kernels for n in re.findall(pattern, k.asm["ttir"], re.DOTALL)]
 
     assert lengths and min(lengths) >= offline.GPUS[gpu].warp_size
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_no_reduction_mixes_rows_in_a_tile_of_fewer_groups_than_lanes(gpu, monkeypatch):
+    monkeypatch.setattr(tuning, "cast", lambda *_: tuning.CastTiles(4, 128, warps=1))
+    assert_fits(lambda: ntops_quant.int4_quant(meta(64, 4096)), gpu)

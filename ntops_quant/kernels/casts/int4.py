@@ -13,14 +13,14 @@ from ntops_quant.kernels import groups
 from ntops_quant.language import Pair, constants
 
 
-def arrangement_quant(packed, x, scales, *flags, group, block, chunk):
+def arrangement_quant(packed, x, scales, *flags, group, block, chunk, warp_size):
     columns = 2 * packed.shape[1]
     x = groups.as_rows(x).pad(((0, 0), (0, columns - x.shape[-1])))
     scales = groups.as_rows(scales).pad(((0, 0), (0, -(-columns // group) - scales.shape[-1])))
 
     return (
         groups.whole_groups(packed, group // 2, block, chunk // 2),
-        groups.in_runs(groups.whole_groups(x, group, block, chunk)),
+        groups.in_runs(groups.whole_groups(x, group, block, chunk), warp_size),
         groups.scales(scales, block),
         *flags,
     )
@@ -72,6 +72,7 @@ def premake_quant(
     chunk: int,
     dynamic: bool,
     flip: int,
+    warp_size: int,
 ) -> Pair:
     """`group` is even, and `pitch` is a row's bytes. `flip` is 8 for offset-8 codes, or else 0."""
     tensors = (
@@ -80,7 +81,7 @@ def premake_quant(
         groups.rows("scales", -(-width // group), leading[1]),
         *constants(width=width, group=group, dynamic=dynamic, flip=flip),
     )
-    tiles = {"group": group, "block": block, "chunk": chunk}
+    tiles = {"group": group, "block": block, "chunk": chunk, "warp_size": warp_size}
 
     return functools.partial(arrangement_quant, **tiles), application_quant, tensors
 
