@@ -55,7 +55,7 @@ def _launch(
         return
 
     values, packed, scales = views.groups(scales.shape[-1], values, packed, scales)
-    tiles = tuning.cast(values.numel(), 32, True, 4)
+    tiles = tuning.cast(values.numel(), 32, mode is not None, 4)
     runtime.kernel(
         premake,
         runtime.target_of(values.device),

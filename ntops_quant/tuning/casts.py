@@ -23,8 +23,8 @@ def cast(elements: int, group: int, whole: bool, bits: int = 8) -> CastTiles:
     if small:
         return CastTiles(max(1, 1024 // chunk), chunk, warps=4)
 
-    # Each thread takes 16 bytes of codes.
-    size = 2048 if whole else 4096
+    # Each thread takes 16 bytes of codes, and a program that finds scales has fewer threads.
+    size = max((256 if whole else 512) * bits, chunk)
 
     return CastTiles(size // chunk, chunk, size * bits // (32 * 128))
 

@@ -181,6 +181,8 @@ def _portable(per_expert: float, target: Target) -> PackedTiles:
         else (64,)
         if per_expert <= 56
         else (144, 128, 32)
+        if per_expert <= 640
+        else (128,)
     )
 
     return PackedTiles(heights, 128, 64, 128 // target.warp_size, 3, ahead=True)
