@@ -103,9 +103,9 @@ def layer(
 ) -> None:
     """`x` is a matrix, and `chosen` is the ids, their weights and the map."""
     (experts, hidden, inner), group = down.values.shape, down.block[1]
+    routes = routing.route(*chosen, experts, upcoming=gate_up.values)
     native, a = runtime.target_of(x.device).fp8_dot, cast(x, group, pow2, by_column=False)
     assert gate_up.scale is not None
-    routes = routing.route(*chosen, experts)
     count = routes.ids.numel()
     launcher = _Launcher(count, routes.ends, routes)
     halves = zip(gate_up.values.chunk(2, 1), gate_up.scale.chunk(2, 1), strict=True)
@@ -127,7 +127,7 @@ def layer(
         tiles,
         a,
         {"gate": gate, "up": up},
-        {"activate": activation.of(gated), "cast": casts[0]},
+        {"leads": routes.ends is not None, "activate": activation.of(gated), "cast": casts[0]},
         y=inside.values.view(torch.uint8) if fused else inside.values,
         scale_y=inside.scale,
         first=activation.first,

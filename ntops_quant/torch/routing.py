@@ -102,8 +102,12 @@ def route(
     topk_weights: torch.Tensor,
     expert_map: torch.Tensor | None,
     experts: int,
+    upcoming: torch.Tensor | None = None,
 ) -> Routes:
-    """Sort the routes, unless they are so few that each program of a GEMM can look through them."""
+    """Sort the routes, unless they are so few that each program of a GEMM can look through them.
+
+    The sort may start to read the `upcoming` GEMM's weights, which have one byte for each value.
+    """
     top, count, target = topk_ids.shape[-1], topk_ids.numel(), runtime.target_of(topk_ids.device)
     routes = Routes(topk_ids.reshape(-1, top), topk_weights.reshape(-1, top), expert_map)
 
@@ -116,8 +120,10 @@ def route(
 
     if count <= tuning.ONE_PASS_ROUTES:
         tiles = tuning.sort_routes(count, experts, target)._asdict()
-        runtime.kernel(sort_routes.premake, target, follows=True, **sizes, **tiles)(
-            ends=ends, order=order, **given
+        weights = _fetchable(upcoming, target)
+        sizes["size"] = 1 if weights is None else weights.shape[1]
+        runtime.kernel(sort_routes.premake, target, leads=True, **sizes, **tiles)(
+            ends=ends, order=order, weights=weights, **given
         )
     else:
         # With one kind of pitch, one kernel serves every count.
@@ -130,6 +136,16 @@ def route(
         phase(phase="place")(counts=counts, ends=ends, order=order, **given)
 
     return routes._replace(ends=ends, order=order)
+
+
+def _fetchable(weights: torch.Tensor | None, target: runtime.Target) -> torch.Tensor | None:
+    """Return each expert's bytes as a row, if the device can prefetch them."""
+    if weights is None or not (target.tma and target.ptx):
+        return None
+
+    fits = weights.is_contiguous() and runtime.fits_descriptor(weights)
+
+    return weights.view(torch.uint8).flatten(1) if fits else None
 
 
 class Locator:

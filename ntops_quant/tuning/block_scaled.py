@@ -64,7 +64,7 @@ def fp8_block_gemm(
 
     A row's bits depend on the back end and the splits, so `invariant` keeps to one and to none.
     """
-    if tma and (m > 32 or invariant or _streams(n, k, target)):
+    if tma and (m > 32 or invariant or _streams(k)):
         return _pipeline(m, n, cdiv(k, step), tall, invariant, target.processors)
 
     if target.fp8_dot and m > 128 and not invariant:
@@ -80,15 +80,18 @@ def fp8_block_gemm(
 
 
 def casts_inside(m: int, n: int, k: int, target: Target) -> bool:
-    """Each column of tiles repeats a cast inside the GEMM. A few cost less than a launch."""
+    """Each column of tiles repeats a cast inside the GEMM. A few cost less than a launch.
+
+    A pipeline cannot cast, and is the faster even so.
+    """
     few = cdiv(n, 64) * cdiv(k, 128) <= 28 * target.processors
 
-    return m <= 16 and few and target.fp8_dot and not (target.tma and _streams(n, k, target))
+    return m <= 16 and few and target.fp8_dot and not (target.tma and _streams(k))
 
 
-def _streams(n: int, k: int, target: Target) -> bool:
-    """Say whether one wave of long tiles fills the GPU. Then a pipeline suits few rows too."""
-    return k >= 4096 and 25 * target.processors <= n <= 64 * target.processors
+def _streams(k: int) -> bool:
+    """Say whether K is long enough to pay for a pipeline's set-up, even with few rows."""
+    return k >= 512
 
 
 def pipeline_tiles(height: int, width: int, splits: int, steps: int, band: int) -> Fp8Tiles:
@@ -119,6 +122,7 @@ def _pipeline(m: int, n: int, steps: int, tall: int, invariant: bool, processors
             steps % splits == 0
             and height <= max(m, 64)  # TMA is slow to fill in rows that do not exist.
             and (width <= 64 or tall % width == 0)  # A scale for each column takes registers.
+            and (width <= 64 or m > 16 or steps <= 4)  # Narrow tiles read longer runs of a row.
             and (height < 256 or steps > 4)  # A short K cannot hide two stores in turn.
         )
 

@@ -34,9 +34,23 @@ def _by_rows(
     if tma and role == "plain" and per_expert <= 24 and steps % 4 == 0 and wide > target.processors:
         return Fp8Tiles(64, 64, 1, 3, groups=1, steps=4, band=1, listed=True)
 
+    # A pipeline suits a long down projection with few rows too, if wide tiles have cast its rows.
+    inner = n if role == "gate_up" else k
+    streams = inner >= 768 and inner % 256 == 0 and wide >= 4 * target.processors
+
+    if tma and role == "down" and per_expert <= 22 and streams:
+        return Fp8Tiles(64, 128, 1, 2, groups=1, steps=2, band=1, resident=2, listed=True)
+
     # Narrow tiles share out more evenly. Each tile of the down projection must then cast its rows,
     # and with a small hidden size there are few of those.
-    if tma and role == "gate_up" and per_expert <= 8 and steps % 2 == 0 and k <= 2048:
+    if (
+        tma
+        and role == "gate_up"
+        and per_expert <= 8
+        and steps % 2 == 0
+        and k <= 2048
+        and not streams
+    ):
         return Fp8Tiles(64, 64, 1, 3, groups=1, steps=2, band=1, listed=True)
 
     if tma and role == "gate_up" and per_expert <= 80 and steps % 2 == 0:

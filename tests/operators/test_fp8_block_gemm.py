@@ -62,9 +62,11 @@ def test_ragged_sizes(m, n, k):
 @pytest.mark.parametrize(
     ("m", "n", "k", "processors", "tile"),
     [
-        (16, 64, 2176, 132, (16, 64, 4)),
+        (16, 64, 384, 132, (16, 64, 1)),
+        (16, 64, 2176, 132, (64, 32, 1)),
         (70, 40, 3584, 16, (64, 64, 7)),
-        (5, 100, 4096, 4, (64, 128, 4)),
+        (5, 100, 4096, 4, (64, 64, 2)),
+        (20, 100, 4096, 4, (64, 128, 4)),
         (100, 250, 400, 4, (64, 128, 1)),
         (250, 128, 144, 4, (128, 64, 1)),
         (380, 256, 144, 4, (192, 128, 1)),
@@ -79,6 +81,10 @@ def test_tile_rules(m, n, k, processors, tile, monkeypatch):
 
     if target.tma:
         assert tuning.fp8_block_gemm(m, n, k, 128, 128, True, False, target)[:3] == tile
+
+
+def test_few_rows_split_a_long_k_that_tma_cannot_load():
+    check(make(16, 64, 2180, bias=randn(64, dtype=F32)))
 
 
 @pytest.mark.gpu

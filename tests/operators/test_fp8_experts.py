@@ -199,6 +199,19 @@ def test_many_experts_with_few_rows_each(tokens):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [12, 200])
+@pytest.mark.parametrize("first", [95, -1, 96, 2**40])
+def test_few_rows_with_a_long_down_projection_and_any_first_route(tokens, first):
+    arguments = layer(tokens, 96, 768, 768, 8)
+    arguments["topk_ids"] = arguments["topk_ids"].long()
+    arguments["topk_ids"][0, :2] = first
+    want = check_layer(arguments)
+
+    for _ in range(20):
+        assert_same_bits(fp8_moe(**arguments), want)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 7, 30, 64, 130, 250, 1100])
 def test_model_sizes_are_right_and_repeatable(tokens):
     arguments = layer(tokens, 16, 2048, 768, 8)

@@ -10,6 +10,7 @@ import ntops_quant
 from ntops_quant import tuning
 from ntops_quant.runtime.compiler import offline
 from ntops_quant.runtime.target import HOPPER
+from ntops_quant.torch import routing
 from tests.machine_code import compiled, count, loops, meta, overwritten_operands, product_loops
 from tests.support import BF16, E4M3, E5M2, F16, F32
 
@@ -154,11 +155,15 @@ def fp8_kind(m, n):
 def test_fp8_gemm_is_on_fp8_tensor_cores(m, n):
     code = compiled(lambda: linear(m, n))[0]
 
-    assert count(code, "QGMMA")
-    assert count(code, "UTMALDG" if m > 32 else r"LDGSTS\S*128")
+    assert count(code, "QGMMA") and count(code, "UTMALDG")
+    assert_warpgroups_run_freely(code)
 
-    if m > 32:
-        assert_warpgroups_run_freely(code)
+
+@pytest.mark.parametrize("m", [16, 32])
+def test_few_rows_with_a_short_k_load_16_bytes_at_a_time_without_a_pipeline(m):
+    (code,) = compiled(lambda: linear(m, k=384))
+
+    assert count(code, "QGMMA") and count(code, r"LDGSTS\S*128") and not count(code, "UTMALDG")
 
 
 def assert_warpgroups_run_freely(code):
@@ -177,7 +182,7 @@ def fp8_layer(tokens, **options):
     return ntops_quant.fp8_moe(meta(tokens, 2048), *routes, *weights, *scales, **options)
 
 
-@pytest.mark.parametrize("tokens", [700, 8192])
+@pytest.mark.parametrize("tokens", [16, 700, 8192])
 def test_fp8_experts_run_in_the_pipeline(tokens):
     *_, gate_up, down, _ = compiled(lambda: fp8_layer(tokens, activation="situ", pow2_scale=True))
 
@@ -190,6 +195,22 @@ def test_other_fp8_experts_are_on_the_tensor_cores(tokens, size):
     kernels = compiled(lambda: fp8_layer(tokens, block=(size, size)))
 
     assert sum(count(code, "MMA") > 0 for code in kernels) == 2
+
+
+@pytest.mark.parametrize(
+    ("view", "fetches"),
+    [
+        (lambda w: w, 2),
+        (lambda w: w[..., :1024], 0),
+        (lambda w: w.flatten()[8 : 8 + 2**20].view(128, 64, 128), 0),
+    ],
+    ids=["contiguous", "with gaps", "unaligned"],
+)
+def test_the_sort_prefetches_only_weights_that_lie_in_one_aligned_run(view, fetches):
+    ids, weights = meta(16, 8, dtype=torch.int32), view(meta(128, 1536, 2048, dtype=E4M3))
+    (code,) = compiled(lambda: routing.route(ids, ids.float(), None, 128, weights))
+
+    assert count(code, "UBLKPF") == fetches
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 8192])
@@ -248,9 +269,9 @@ def test_fp8_gemm_other_variants(options):
     assert any(count(code, "GMMA") for code in compiled(lambda: linear(**options)))
 
 
-def test_a_linear_layer_casts_few_rows_inside_its_gemm():
-    weight = meta(1536, 7168, dtype=E4M3), meta(12, 56, dtype=F32)
-    gemm, _ = compiled(lambda: ntops_quant.fp8_linear(meta(16, 7168), *weight, pow2_scale=True))
+def test_a_linear_layer_with_a_short_k_casts_few_rows_inside_its_gemm():
+    weight = meta(7168, 256, dtype=E4M3), meta(56, 2, dtype=F32)
+    (gemm,) = compiled(lambda: ntops_quant.fp8_linear(meta(16, 256), *weight, pow2_scale=True))
 
     assert count(gemm, "GMMA")
 
