@@ -43,14 +43,9 @@ def _by_rows(
 
     # Narrow tiles share out more evenly. Each tile of the down projection must then cast its rows,
     # and with a small hidden size there are few of those.
-    if (
-        tma
-        and role == "gate_up"
-        and per_expert <= 8
-        and steps % 2 == 0
-        and k <= 2048
-        and not streams
-    ):
+    narrow = k <= 2048 and not streams
+
+    if tma and role == "gate_up" and per_expert <= 8 and steps % 2 == 0 and narrow:
         return Fp8Tiles(64, 64, 1, 3, groups=1, steps=2, band=1, listed=True)
 
     if tma and role == "gate_up" and per_expert <= 80 and steps % 2 == 0:

@@ -10,6 +10,9 @@ from ntops_quant.tuning.sizes import cdiv, even_splits
 # What an H100 takes for 64 of K, by the height of a tile that is 128 wide.
 _STEP_MICROSECONDS = {64: 0.28, 128: 0.41, 192: 0.66, 256: 0.75}
 
+# By the most rows for an expert. With more, last tiles hardly count, and one height runs faster.
+_PORTABLE_HEIGHTS = {8: (16,), 24: (32,), 56: (64,), 640: (144, 128, 32)}
+
 
 class PackedTiles(NamedTuple):
     heights: tuple[int, ...]  # An expert's last tile takes the lowest that holds its rows.
@@ -173,16 +176,6 @@ def packed_linear(m: int, n: int, k: int, invariant: bool, target: Target) -> Pa
 
 def _portable(per_expert: float, target: Target) -> PackedTiles:
     """Each thread decodes one row of weights."""
-    heights = (
-        (16,)
-        if per_expert <= 8
-        else (32,)
-        if per_expert <= 24
-        else (64,)
-        if per_expert <= 56
-        else (144, 128, 32)
-        if per_expert <= 640
-        else (128,)
-    )
+    heights = next((tall for most, tall in _PORTABLE_HEIGHTS.items() if per_expert <= most), (128,))
 
     return PackedTiles(heights, 128, 64, 128 // target.warp_size, 3, ahead=True)
