@@ -48,6 +48,11 @@ class _Launcher:
             runtime.target_of(a.values.device),
         )
         by_ids = routes if self._locator.ends is None else None
+
+        # A table that is listed only now is not complete until the GEMM has waited for it.
+        if not self._locator.has_table(tiles.block_m, tiles.block_m):
+            tiles = tiles._replace(fetched=0)
+
         arguments |= self._locator.arguments(tiles.listed, tiles.block_m, tiles.block_m)
         left, left_decoder = for_dot(a.values, False, target)
 
@@ -103,7 +108,7 @@ def layer(
 ) -> None:
     """`x` is a matrix, and `chosen` is the ids, their weights and the map."""
     (experts, hidden, inner), group = down.values.shape, down.block[1]
-    routes = routing.route(*chosen, experts, upcoming=gate_up.values)
+    routes = routing.route(*chosen, experts, upcoming=gate_up.values, leads=True)
     native, a = runtime.target_of(x.device).fp8_dot, cast(x, group, pow2, by_column=False)
     assert gate_up.scale is not None
     count = routes.ids.numel()
@@ -133,12 +138,15 @@ def layer(
         first=activation.first,
         second=activation.second,
     )
-    results = runtime.empty(x, (count, hidden))
+    results, tiles = runtime.empty(x, (count, hidden)), launcher.tiles(inside, down, "down")
+
+    # Two programs fill an SM, so the sum's would all wait on the first few SMs that come free.
+    leads = tiles.resident == 1
     launcher.launch(
-        launcher.tiles(inside, down, "down"),
+        tiles,
         inside,
         {"b": down},
-        {"name": "fp8_grouped_gemm", "leads": True, "activate": None, "cast": casts[1]},
+        {"name": "fp8_grouped_gemm", "leads": leads, "activate": None, "cast": casts[1]},
         y=results,
         bias=None,
         route_weights=routes.weights,

@@ -74,8 +74,12 @@ def multiply(
     bias: torch.Tensor | None,
     invariant: bool,
     pow2: bool = False,
+    after_cast: bool = False,
 ) -> None:
-    """`pow2` says whether the scales that the kernel finds for `a` are powers of two."""
+    """`pow2` says whether the scales that the kernel finds for `a` are powers of two.
+
+    Right after `cast`, the GEMM starts early enough to fetch weights while it waits.
+    """
     (n, k), target = b.values.shape, runtime.target_of(y.device)
     step = step_of(k, a.block[1], b.block[1])
     fits = a.scale is not None and all(runtime.fits_descriptor(x.values) for x in (a, b))
@@ -83,6 +87,7 @@ def multiply(
     tiles = tuning.fp8_block_gemm(
         len(y), n, k, step, b.block[0], target.tma and regular, invariant, target
     )
+    tiles = tiles if after_cast else tiles._replace(fetched=0)
     split = tiles.splits > 1
     partials = runtime.empty(y, (tiles.splits, *y.shape), dtype=torch.float32) if split else y[None]
     bias = None if bias is None else bias[None]

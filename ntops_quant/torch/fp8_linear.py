@@ -56,6 +56,6 @@ def fp8_linear(
         fp8_launch.multiply(y.view(m, n), a, b, bias, False, pow2_scale)
     else:
         a = fp8_launch.cast(x.reshape(m, k), group, pow2_scale, by_column=True)
-        fp8_launch.multiply(y.view(m, n), a, b, bias, batch_invariant)
+        fp8_launch.multiply(y.view(m, n), a, b, bias, batch_invariant, after_cast=True)
 
     return y

@@ -70,9 +70,9 @@ def layer(
     if not runtime.computes(y):
         return y
 
-    routes = routing.route(*chosen, experts)
-    count, rows = routes.ids.numel(), routes.share(experts)
+    count, rows = chosen[0].numel(), Routes(*chosen).share(experts)
     first, second = _tiles(rows, x, weights[0], "gate_up"), _tiles(rows, x, weights[1], "down")
+    routes = routing.route(*chosen, experts, leads=first.listed)
 
     if invariant:
         first, second = (tiles._replace(splits=1) for tiles in (first, second))

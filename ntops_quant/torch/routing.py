@@ -103,10 +103,13 @@ def route(
     expert_map: torch.Tensor | None,
     experts: int,
     upcoming: torch.Tensor | None = None,
+    leads: bool = False,
 ) -> Routes:
     """Sort the routes, unless they are so few that each program of a GEMM can look through them.
 
     The sort may start to read the `upcoming` GEMM's weights, which have one byte for each value.
+    It `leads` only into another small kernel: a GEMM's programs would crowd onto the SMs that the
+    sort leaves free, and take up to half as long again.
     """
     top, count, target = topk_ids.shape[-1], topk_ids.numel(), runtime.target_of(topk_ids.device)
     routes = Routes(topk_ids.reshape(-1, top), topk_weights.reshape(-1, top), expert_map)
@@ -122,7 +125,7 @@ def route(
         tiles = tuning.sort_routes(count, experts, target)._asdict()
         weights = _fetchable(upcoming, target)
         sizes["size"] = 1 if weights is None else weights.shape[1]
-        runtime.kernel(sort_routes.premake, target, leads=True, **sizes, **tiles)(
+        runtime.kernel(sort_routes.premake, target, follows=True, leads=leads, **sizes, **tiles)(
             ends=ends, order=order, weights=weights, **given
         )
     else:
@@ -155,9 +158,12 @@ class Locator:
         self.ends, self.rows = ends, rows
         self._tables: dict[tuple[int, int], torch.Tensor] = {}
 
+    def has_table(self, height: int, most: int) -> bool:
+        return (height, most) in self._tables
+
     def arguments(self, listed: bool, height: int, most: int) -> dict[str, torch.Tensor | None]:
         """Return a GEMM's `ends` or, for `listed` tiles, a `table` that later GEMMs share."""
-        if self.ends is not None and listed and (height, most) not in self._tables:
+        if self.ends is not None and listed and not self.has_table(height, most):
             self._tables[height, most] = _table(self.ends, self.rows, height, most)
 
         table = self._tables.get((height, most))

@@ -37,11 +37,12 @@ class Fp8Tiles(NamedTuple):
     listed: bool = False  # Whether the tiles of experts' rows are listed before the GEMM.
     ahead: bool = False  # Whether the codes that are widened in the GEMM load a step early.
     once: bool = False  # Whether each weight is read about once, so that L2 need not keep it.
+    fetched: int = 0  # The `Pipeline`'s.
 
     def settings(self) -> dict[str, Any]:
         """Return what `runtime.kernel` takes for the pair and for the back ends."""
         pipeline = Pipeline(
-            self.groups, self.steps, self.stages, self.band, self.resident, self.once
+            self.groups, self.steps, self.stages, self.band, self.resident, self.once, self.fetched
         )
 
         return {
@@ -131,7 +132,7 @@ def _pipeline(m: int, n: int, steps: int, tall: int, invariant: bool, processors
     each = 1 if tall % width else steps // splits
     tiles = pipeline_tiles(height, width, splits, each, band=8 if steps > 8 else 24)
 
-    return tiles._replace(once=m <= 256)
+    return tiles._replace(once=m <= 256, fetched=4 * (m <= 128))
 
 
 def _pointers(m: int, n: int, steps: int, invariant: bool, target: Target) -> Fp8Tiles:

@@ -6,6 +6,8 @@ from ntops_quant.runtime import Target
 from ntops_quant.tuning.block_scaled import Fp8Tiles, pipeline_tiles
 from ntops_quant.tuning.sizes import cdiv
 
+_TWO_ON_AN_SM = Fp8Tiles(64, 128, 1, 2, groups=1, steps=2, band=1, resident=2, listed=True)
+
 
 def fp8_experts(
     rows: int, experts: int, n: int, k: int, role: str, tma: bool, target: Target
@@ -39,7 +41,7 @@ def _by_rows(
     streams = inner >= 768 and inner % 256 == 0 and wide >= 4 * target.processors
 
     if tma and role == "down" and per_expert <= 22 and streams:
-        return Fp8Tiles(64, 128, 1, 2, groups=1, steps=2, band=1, resident=2, listed=True)
+        return _TWO_ON_AN_SM._replace(fetched=6)
 
     # Narrow tiles share out more evenly. Each tile of the down projection must then cast its rows,
     # and with a small hidden size there are few of those.
@@ -58,7 +60,7 @@ def _by_rows(
 
         # Two programs on an SM hide each other's epilogues, which are most of a short K's work.
         if role == "down" and steps == 2 and height == 64:
-            return Fp8Tiles(64, 128, 1, 2, groups=1, steps=2, band=1, resident=2, listed=True)
+            return _TWO_ON_AN_SM
 
         if role == "down" and steps <= 2:
             return Fp8Tiles(height, 128, 1, 4, groups=1, band=1, resident=2, listed=True)

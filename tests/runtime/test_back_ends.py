@@ -88,8 +88,9 @@ def multiply(application, a, b, bias, height=128, **schedule):
         {"schedule": Loop(swap=True, band=2)},
         {"pipeline": Pipeline(groups=2, steps=1, stages=3, band=2)},
         {"pipeline": Pipeline(groups=1, steps=5, stages=1, band=1, once=True)},
+        {"pipeline": Pipeline(groups=2, steps=1, stages=3, band=2, fetched=99)},
     ],
-    ids=["swapped", "two warpgroups", "two parts"],
+    ids=["swapped", "two warpgroups", "two parts", "fetched early"],
 )
 def test_the_application_decides_the_result(application, schedule):
     a, b, bias = randn(100 if application is centred else 150, K), randn(N, K), randn(1, N)

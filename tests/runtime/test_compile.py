@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ntops_quant
+from benchmarks.harness import ablations
 from ntops_quant import tuning
 from ntops_quant.runtime.compiler import offline
 from ntops_quant.runtime.target import HOPPER
@@ -211,6 +212,47 @@ def test_the_sort_prefetches_only_weights_that_lie_in_one_aligned_run(view, fetc
     (code,) = compiled(lambda: routing.route(ids, ids.float(), None, 128, weights))
 
     assert count(code, "UBLKPF") == fetches
+
+
+def early_fetches(code):
+    return [at for at, text in code.items() if "CCTL.E.PF2" in text or "LTC128B" in text]
+
+
+@pytest.mark.parametrize("layer", ["linear", "experts"])
+def test_a_layers_gemm_fetches_weights_before_it_waits(layer):
+    if layer == "linear":
+        weight = meta(5120, 2048, dtype=E4M3), meta(40, 16, dtype=F32)
+        _, code = compiled(lambda: ntops_quant.fp8_linear(meta(16, 2048), *weight))
+    else:
+        *_, code, _ = compiled(lambda: fp8_layer(16))
+
+    last_wait = max(at for at, text in code.items() if "ACQBULK" in text)
+
+    assert max(early_fetches(code)) < last_wait
+
+
+def test_no_gemm_reads_a_table_of_tiles_while_it_is_written():
+    rule = tuning.fp8_experts
+
+    def tiles(*sizes):
+        return rule(*sizes)._replace(fetched=4, block_m=128 if "down" in sizes else 64)
+
+    with ablations.replaced(tuning, "fp8_experts", tiles):
+        _, _, _, gate_up, _, down, _ = compiled(lambda: fp8_layer(16))
+
+    assert all(count(code, "UTMALDG") and not early_fetches(code) for code in (gate_up, down))
+
+
+@pytest.mark.parametrize(("tokens", "then"), [(4, "int4_grouped_gemm"), (16, "list_tiles")])
+def test_the_sort_lets_a_small_kernel_start_early_but_no_gemm(tokens, then):
+    weights = int4_weight(384, 512, 7168, group=32), int4_weight(384, 7168, 256, group=32)
+    routes = meta(tokens, 8, dtype=torch.int32), meta(tokens, 8, dtype=F32)
+
+    with offline.compiling() as kernels:
+        ntops_quant.int4_moe(meta(tokens, 7168), *routes, *weights)
+
+    assert [kernel.name for kernel in kernels[:2]] == ["sort_routes", then]
+    assert ("launch_dependents" in kernels[0].asm["ptx"]) == (then == "list_tiles")
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 8192])

@@ -24,3 +24,7 @@ class Pipeline(NamedTuple):
     band: int
     resident: int = 1  # Two programs of one warpgroup fit an SM, and hide each other's epilogues.
     once: bool = False  # Whether the right operands are read about once, so L2 may drop them first.
+
+    # The steps of a program's first right operands that L2 fetches while the kernel before runs.
+    # That kernel must not write what says where they lie, such as a table of tiles.
+    fetched: int = 0

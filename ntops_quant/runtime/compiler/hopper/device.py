@@ -43,6 +43,25 @@ def copy(slot: gl.shared_memory_descriptor, pointers: gl.tensor, mask: gl.tensor
 
 
 @gluon.jit
+def prefetch(pointers: gl.tensor, mask: gl.tensor) -> None:
+    """Hint that L2 should load what lies at each pointer."""
+    _where("prefetch.global.L2 [$1];", pointers, mask)
+
+
+@gluon.jit
+def touch(pointers: gl.tensor, mask: gl.tensor) -> None:
+    """Load a byte for each pointer and drop it, which brings its 128 bytes into L2."""
+    _where("ld.volatile.global.L2::128B.u8 $0, [$1];", pointers, mask)
+
+
+@gluon.jit
+def _where(instruction: gl.constexpr, pointers: gl.tensor, mask: gl.tensor) -> None:
+    text: gl.constexpr = "{ .reg .pred runs; setp.ne.u32 runs, $2, 0; @runs " + instruction + " }"
+    operands = [pointers, gl.to_tensor(mask).to(gl.int32)]
+    gl.inline_asm_elementwise(text, "=r,l,r", operands, dtype=gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def as_operands(
     slots: gl.shared_memory_descriptor, shape: gl.constexpr
 ) -> gl.shared_memory_descriptor:

@@ -10,6 +10,7 @@ import re
 
 from ntops_quant.runtime.compiler.front import NTL, names
 from ntops_quant.runtime.compiler.hoist import hoist
+from ntops_quant.runtime.compiler.hopper.fetching import Fetching
 from ntops_quant.runtime.compiler.hopper.form import ROWS, Form
 from ntops_quant.runtime.compiler.hopper.loading import Loading
 from ntops_quant.runtime.compiler.hopper.multiplying import Multiplying
@@ -41,10 +42,9 @@ def write(form: Form, variant: Variant, tag: str, leads: bool) -> tuple[str, lis
     first = ["griddepcontrol.wait;", "griddepcontrol.launch_dependents;"][: 1 + leads]
     roles = {f"multiply_{i}": Multiplying(form, variant, i).lines() for i in range(groups)}
     roles["load"] = Loading(form, variant).lines()
-    bodies = {
-        name: hoist(ast.parse("\n".join([f"nq_device.assembly({' '.join(first)!r})", *lines])).body)
-        for name, lines in roles.items()
-    }
+    roles = {name: [f"nq_device.assembly({' '.join(first)!r})", *roles[name]] for name in roles}
+    roles["multiply_0"][:0] = Fetching(form, variant).lines()
+    bodies = {name: hoist(ast.parse("\n".join(lines)).body) for name, lines in roles.items()}
     used = {name for body in bodies.values() for statement in body for name in names(statement)}
     scalars = {tensor.source.name for tensor in form.program.tensors.values() if not tensor.ndim}
     parameters = sorted(name for name in used if name in scalars or re.fullmatch(_PARAMETER, name))
