@@ -1,5 +1,8 @@
 """Operators for quantized LLM inference, written in NineToothed."""
 
+from ntops_quant import migrations
+from ntops_quant.formats.int4.weight import Int4Weight, pack_int4_weight, unpack_int4_weight
+from ntops_quant.formats.mxfp4.weight import Mxfp4Weight, pack_mxfp4_weight, unpack_mxfp4_weight
 from ntops_quant.runtime import warm_up
 from ntops_quant.torch.e5m6 import e5m6_decode, e5m6_encode
 from ntops_quant.torch.fake_quant import fake_quant, fake_quant_fp8
@@ -16,13 +19,13 @@ from ntops_quant.torch.fp8_quant import (
 )
 from ntops_quant.torch.int4 import int4_dequant, int4_quant
 from ntops_quant.torch.int4_gemm import int4_grouped_gemm, int4_linear, int4_moe
-from ntops_quant.torch.int4_weight import Int4Weight, pack_int4_weight, unpack_int4_weight
 from ntops_quant.torch.mla_rope_cache import mla_rope_cache
 from ntops_quant.torch.mxfp4 import mxfp4_dequant, mxfp4_quant
 from ntops_quant.torch.mxfp4_grouped_gemm import mxfp4_grouped_gemm
 from ntops_quant.torch.mxfp4_moe import mxfp4_moe
-from ntops_quant.torch.mxfp4_weight import Mxfp4Weight, pack_mxfp4_weight, unpack_mxfp4_weight
 from ntops_quant.torch.rms_norm_gated import rms_norm_gated, rms_norm_gated_fp8
+
+migrations.keep_stored_names()
 
 __all__ = [
     "Int4Weight",

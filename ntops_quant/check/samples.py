@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 import ntops_quant
-from ntops_quant.torch.checks import FP8_DTYPES
+from ntops_quant.checks import FP8_DTYPES
 
 WIDTH = 256
 WRITTEN = ("q_pe", "k_pe", "kv_cache")

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 import ntops_quant
-from ntops_quant import Mxfp4Weight
+from ntops_quant import Mxfp4Weight, checks
 from ntops_quant.dropin.packing import packed
-from ntops_quant.torch import checks
 
 _FP8_BLOCKS = {
     "TensorWise": (-1, -1),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 import ntops_quant
-from ntops_quant.torch import checks
+from ntops_quant import checks
 
 
 def rmsnorm_fn(

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 import ntops_quant
+from ntops_quant.formats import scales
 from ntops_quant.nn.base import QuantizedLinear, check_experts, frozen
-from ntops_quant.torch import scales
 
 
 class _Scaled(torch.nn.Module):

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 
 import ntops_quant
-from ntops_quant import Int4Weight
+from ntops_quant import Int4Weight, checks
+from ntops_quant.formats.int4.weight import check_weight
 from ntops_quant.nn.base import QuantizedLinear, check_experts, frozen
-from ntops_quant.torch import checks
-from ntops_quant.torch.int4_weight import check_weight
 
 LAYOUT = "compressed-tensors"
 

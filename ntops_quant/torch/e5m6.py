@@ -2,9 +2,9 @@
 
 import torch
 
-from ntops_quant import runtime, tuning
+from ntops_quant import checks, runtime, tuning, views
+from ntops_quant.formats import scales
 from ntops_quant.kernels.casts.e5m6 import premake_decode, premake_encode
-from ntops_quant.torch import checks, scales, views
 
 
 @runtime.public

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ntops_quant import runtime, tuning
+from ntops_quant import checks, runtime, tuning, views
+from ntops_quant.formats import scales
 from ntops_quant.kernels.casts.fake_quant import premake
-from ntops_quant.torch import checks, scales, views
 
 _ZERO_POINTS = (*checks.INDICES, torch.int16, torch.int8, torch.uint8)
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from ntops_quant import runtime, tuning
+from ntops_quant import checks, runtime, tuning, views
+from ntops_quant.formats import scales
 from ntops_quant.kernels.casts.fp8_dequant import premake
-from ntops_quant.torch import checks, scales, views
 
 
 @runtime.public

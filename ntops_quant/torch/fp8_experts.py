@@ -2,8 +2,10 @@
 
 import torch
 
-from ntops_quant import runtime
-from ntops_quant.torch import checks, fp8_experts_launch, fp8_launch, routing
+from ntops_quant import checks, runtime
+from ntops_quant.layers import block_scaled as fp8_launch
+from ntops_quant.layers import block_scaled_experts as fp8_experts_launch
+from ntops_quant.layers import rows as routing
 
 _BLOCKS = (32, 64, 128)
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from ntops_quant import runtime, tuning
-from ntops_quant.torch import checks, fp8_launch
+from ntops_quant import checks, runtime, tuning
+from ntops_quant.layers import block_scaled as fp8_launch
 
 
 @runtime.public

@@ -2,9 +2,9 @@
 
 import torch
 
-from ntops_quant import runtime, tuning
+from ntops_quant import checks, runtime, tuning, views
+from ntops_quant.formats import scales
 from ntops_quant.kernels.casts.int4 import premake_dequant, premake_quant
-from ntops_quant.torch import checks, scales, views
 
 _FLIPS = {"signed": 0, "offset8": 8}  # What each encoding XORs onto two's complement.
 _ALIGNMENT = 64

@@ -2,9 +2,8 @@
 
 import torch
 
-from ntops_quant import runtime, tuning
+from ntops_quant import checks, runtime, tuning
 from ntops_quant.kernels.mla_rope_cache import premake
-from ntops_quant.torch import checks
 
 _LAYOUTS = {
     "auto": "auto",

@@ -2,9 +2,8 @@
 
 import torch
 
-from ntops_quant import runtime, tuning
+from ntops_quant import checks, runtime, tuning, views
 from ntops_quant.kernels.casts.mxfp4 import premake
-from ntops_quant.torch import checks, views
 
 
 @runtime.public

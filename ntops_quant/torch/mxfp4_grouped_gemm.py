@@ -3,8 +3,8 @@
 import torch
 
 from ntops_quant import runtime
-from ntops_quant.torch import packed_launch
-from ntops_quant.torch.mxfp4_weight import Mxfp4Weight, check_weight
+from ntops_quant.formats.mxfp4.weight import Mxfp4Weight, check_weight
+from ntops_quant.layers import weight_only as packed_launch
 
 
 @runtime.public

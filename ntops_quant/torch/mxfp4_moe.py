@@ -2,9 +2,10 @@
 
 import torch
 
-from ntops_quant import runtime
-from ntops_quant.torch import checks, packed_launch, routing
-from ntops_quant.torch.mxfp4_weight import Mxfp4Weight, check_weight
+from ntops_quant import checks, runtime
+from ntops_quant.formats.mxfp4.weight import Mxfp4Weight, check_weight
+from ntops_quant.layers import rows as routing
+from ntops_quant.layers import weight_only as packed_launch
 
 
 @runtime.public

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ntops_quant import runtime, tuning
+from ntops_quant import checks, runtime, tuning, views
+from ntops_quant.formats import scales
 from ntops_quant.kernels.rms_norm_gated import premake
-from ntops_quant.torch import checks, scales, views
 from ntops_quant.torch.fp8_quant import fp8_quant_per_group
 
 _ACTIVATIONS = {"swish": "swish", "silu": "swish", "sigmoid": "sigmoid"}

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ntops_quant import tuning
-from ntops_quant.torch import routing
+from ntops_quant.layers import rows as routing
 from tests.support import DEVICE
 
 

@@ -9,9 +9,9 @@ import torch
 import ntops_quant
 from benchmarks.harness import ablations
 from ntops_quant import tuning
+from ntops_quant.layers import rows as routing
 from ntops_quant.runtime.compiler import offline
 from ntops_quant.runtime.target import HOPPER
-from ntops_quant.torch import routing
 from tests.machine_code import compiled, count, loops, meta, overwritten_operands, product_loops
 from tests.support import BF16, E4M3, E5M2, F16, F32
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ntops_quant.torch import checks, scales
+from ntops_quant import checks
+from ntops_quant.formats import scales
 
 # What follows a layer's name in the names of its scales.
 _SCALES = ("weight_scale_inv", "weight_scale", "scale", "scale_weight", "qscale_weight")

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 import ntops_quant
-from ntops_quant.formats import int4_layout
+from ntops_quant import checks
+from ntops_quant.formats.int4 import layout as int4_layout
 from ntops_quant.integrations.transformers import stored
 from ntops_quant.nn.int4 import LAYOUT
-from ntops_quant.torch import checks
 
 _GPTQ = ("", "gptq", "gptq_v2")
 

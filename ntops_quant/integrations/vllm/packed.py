@@ -10,7 +10,7 @@ from vllm.model_executor.utils import replace_parameter
 
 import ntops_quant
 from ntops_quant import Int4Weight, Mxfp4Weight
-from ntops_quant.torch.mxfp4_spread import MAX_SPREAD
+from ntops_quant.formats.mxfp4.spread import MAX_SPREAD
 
 
 class _Packed:

@@ -7,7 +7,8 @@ import functools
 
 import ninetoothed.language as ntl
 
-from ntops_quant.formats import e5m6, scaling
+from ntops_quant.formats import scaling
+from ntops_quant.formats.e5m6 import codes as e5m6
 from ntops_quant.kernels import groups
 from ntops_quant.language import Pair, constants
 

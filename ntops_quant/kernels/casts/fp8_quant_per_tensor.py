@@ -10,7 +10,8 @@ import functools
 import ninetoothed.language as ntl
 from ninetoothed import Tensor
 
-from ntops_quant.formats import fp8, scaling
+from ntops_quant.formats import scaling
+from ntops_quant.formats.fp8 import codes as fp8
 from ntops_quant.kernels import groups
 from ntops_quant.language import Pair, constants
 

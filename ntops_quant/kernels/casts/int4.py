@@ -8,7 +8,8 @@ import functools
 
 import ninetoothed.language as ntl
 
-from ntops_quant.formats import int4, nibbles, scaling
+from ntops_quant.formats import nibbles, scaling
+from ntops_quant.formats.int4 import codes as int4
 from ntops_quant.kernels import groups
 from ntops_quant.language import Pair, constants
 

@@ -2,7 +2,8 @@
 
 import functools
 
-from ntops_quant.formats import mxfp4, nibbles, scaling
+from ntops_quant.formats import nibbles, scaling
+from ntops_quant.formats.mxfp4 import codes as mxfp4
 from ntops_quant.kernels import groups
 from ntops_quant.language import Pair, constants
 

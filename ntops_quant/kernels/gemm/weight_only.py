@@ -9,7 +9,7 @@ import functools
 import ninetoothed.language as ntl
 from ninetoothed import Tensor
 
-from ntops_quant.formats.weights import WeightFormat
+from ntops_quant.formats.decoder import WeightFormat
 from ntops_quant.language import (
     Pair,
     constants,

@@ -7,7 +7,7 @@ import functools
 
 from ninetoothed import Tensor
 
-from ntops_quant.formats import fp8
+from ntops_quant.formats.fp8 import codes as fp8
 from ntops_quant.language import Pair, constants
 
 

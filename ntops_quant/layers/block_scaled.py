@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ntops_quant import runtime, tuning
-from ntops_quant.formats import fp8
+from ntops_quant import checks, runtime, tuning
+from ntops_quant.formats import scales
+from ntops_quant.formats.fp8 import codes as fp8
 from ntops_quant.kernels.gemm import block_scaled, widen
 from ntops_quant.language.functions import bound
-from ntops_quant.torch import checks, scales, splits
-from ntops_quant.torch.fp8_quant import cast_groups
+from ntops_quant.layers import splits
+from ntops_quant.layers.cast import cast_groups
 
 # A block of -1 is built as one that outgrows any axis, so that one kernel serves every M.
 _WHOLE_AXIS = 1 << 30

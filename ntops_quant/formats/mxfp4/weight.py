@@ -6,11 +6,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ntops_quant.formats import mxfp4_layout, mxfp4_tile, runs
-from ntops_quant.formats.weights import WeightFormat
+from ntops_quant import checks
+from ntops_quant.formats import runs
+from ntops_quant.formats.decoder import WeightFormat
+from ntops_quant.formats.mxfp4 import layout as mxfp4_layout
+from ntops_quant.formats.mxfp4 import spread as mxfp4_spread
+from ntops_quant.formats.mxfp4 import tile as mxfp4_tile
+from ntops_quant.formats.weight import PackedWeight
 from ntops_quant.runtime import Target
-from ntops_quant.torch import checks, mxfp4_spread
-from ntops_quant.torch.packed_weight import PackedWeight
 
 
 @dataclasses.dataclass(eq=False, init=False)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ntops_quant.formats import run_tiles, scaling
-from ntops_quant.formats.weights import WeightFormat
+from ntops_quant.formats.decoder import WeightFormat
 from ntops_quant.language import rowwise
 
 

@@ -7,9 +7,8 @@ from typing import NoReturn
 
 import torch
 
-from ntops_quant import runtime
+from ntops_quant import runtime, views
 from ntops_quant.runtime import compat
-from ntops_quant.torch import views
 
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (*HALVES, torch.float32)

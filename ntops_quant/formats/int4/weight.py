@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ntops_quant.formats import int4_layout, int4_tile, runs
-from ntops_quant.formats.int4_layout import LAYOUTS
-from ntops_quant.formats.weights import WeightFormat
+from ntops_quant import checks
+from ntops_quant.formats import runs
+from ntops_quant.formats.decoder import WeightFormat
+from ntops_quant.formats.int4 import layout as int4_layout
+from ntops_quant.formats.int4 import tile as int4_tile
+from ntops_quant.formats.int4.layout import LAYOUTS
+from ntops_quant.formats.weight import PackedWeight
 from ntops_quant.runtime import Target
-from ntops_quant.torch import checks
-from ntops_quant.torch.packed_weight import PackedWeight
 
 
 class _Form(NamedTuple):

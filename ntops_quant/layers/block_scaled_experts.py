@@ -6,13 +6,13 @@ import torch
 import triton.language as tl
 
 from ntops_quant import runtime, tuning
-from ntops_quant.formats import fp8
+from ntops_quant.formats.fp8 import codes as fp8
 from ntops_quant.kernels.device.activation import gated
 from ntops_quant.kernels.gemm import block_scaled_experts
 from ntops_quant.language.functions import bound
-from ntops_quant.torch import routing
-from ntops_quant.torch.fp8_launch import Operand, cast, empty_operand, for_dot, step_of
-from ntops_quant.torch.routing import Activation, Routes
+from ntops_quant.layers import rows as routing
+from ntops_quant.layers.block_scaled import Operand, cast, empty_operand, for_dot, step_of
+from ntops_quant.layers.rows import Activation, Routes
 
 
 class _Launcher:

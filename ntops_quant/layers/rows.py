@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ntops_quant import runtime, tuning
+from ntops_quant import checks, runtime, tuning
 from ntops_quant.kernels.moe import list_tiles, sort_chunks, sort_routes, sum_routes
 from ntops_quant.language import segments
 from ntops_quant.language.functions import bound
-from ntops_quant.torch import checks
 
 ACTIVATIONS = ("silu", "clamped_silu", "situ")
 

@@ -5,7 +5,7 @@ import torch
 from ntops_quant import runtime, tuning
 from ntops_quant.kernels.device.activation import gated
 from ntops_quant.kernels.gemm import sum_splits
-from ntops_quant.torch.routing import Activation
+from ntops_quant.layers.rows import Activation
 
 
 def add_up(y: torch.Tensor, partials: torch.Tensor, bias: torch.Tensor | None) -> None:

@@ -2,13 +2,14 @@
 
 import torch
 
-from ntops_quant import runtime, tuning
+from ntops_quant import checks, runtime, tuning
+from ntops_quant.formats.int4.weight import Int4Weight
+from ntops_quant.formats.mxfp4.weight import Mxfp4Weight
 from ntops_quant.kernels.device.activation import gated_rows
 from ntops_quant.kernels.gemm import weight_only
-from ntops_quant.torch import checks, routing, splits
-from ntops_quant.torch.int4_weight import Int4Weight
-from ntops_quant.torch.mxfp4_weight import Mxfp4Weight
-from ntops_quant.torch.routing import Activation, Locator, Routes
+from ntops_quant.layers import rows as routing
+from ntops_quant.layers import splits
+from ntops_quant.layers.rows import Activation, Locator, Routes
 
 Weight = Mxfp4Weight | Int4Weight
 Bias = torch.Tensor | None

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ntops_quant import runtime
-from ntops_quant.torch import checks
+from ntops_quant import checks, runtime
 
 DTYPES = (torch.float32, *checks.E8M0)
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ntops_quant.formats import run_tiles
-from ntops_quant.formats.weights import WeightFormat
+from ntops_quant.formats.decoder import WeightFormat
 
 
 @functools.cache

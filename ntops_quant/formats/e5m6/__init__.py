@@ -1,0 +1,1 @@
+"""E5M6: 12-bit floats, with a scale for each row. It is a cast alone, and no weight format."""

@@ -1,0 +1,1 @@
+"""INT4: integer codes, with a scale and perhaps a zero point for each group."""

@@ -1,0 +1,1 @@
+"""What is launched for a layer, and in which order. The callers have checked the arguments."""

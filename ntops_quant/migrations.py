@@ -1,0 +1,18 @@
+"""All that lets files of earlier releases open: pickles, saved modules and tuned tiles."""
+
+import importlib
+import sys
+
+# A pickle names a class by its module, and `torch.serialization.safe_globals` compares that name.
+# So a class that has moved goes on being stored under its first name.
+_STORED_AS = {
+    "ntops_quant.formats.int4.weight:Int4Weight": "ntops_quant.torch.int4_weight",
+    "ntops_quant.formats.mxfp4.weight:Mxfp4Weight": "ntops_quant.torch.mxfp4_weight",
+}
+
+
+def keep_stored_names() -> None:
+    for place, stored in _STORED_AS.items():
+        path, _, name = place.partition(":")
+        sys.modules[stored] = module = importlib.import_module(path)
+        getattr(module, name).__module__ = stored
