@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from typing import Any
 
 # A pickle names a class by its module, and `torch.serialization.safe_globals` compares that name.
 # So a class that has moved goes on being stored under its first name.
@@ -10,9 +11,15 @@ _STORED_AS = {
     "ntops_quant.formats.mxfp4.weight:Mxfp4Weight": "ntops_quant.torch.mxfp4_weight",
 }
 
+_TILE_FIELDS = {"once": "evict_first", "fetched": "prefetch_steps"}
+
 
 def keep_stored_names() -> None:
     for place, stored in _STORED_AS.items():
         path, _, name = place.partition(":")
         sys.modules[stored] = module = importlib.import_module(path)
         getattr(module, name).__module__ = stored
+
+
+def tuned_tiles(fields: dict[str, Any]) -> dict[str, Any]:
+    return {_TILE_FIELDS.get(name, name): value for name, value in fields.items()}

@@ -46,7 +46,7 @@ def _tallest_power_of_two(heights: tuple[int, ...]) -> tuple[int]:
 
 
 def _dependent() -> contextlib.AbstractContextManager[None]:
-    return replaced(runtime, "kernel", functools.partial(runtime.kernel, follows=True))
+    return replaced(runtime, "kernel", functools.partial(runtime.kernel, dependent_launch=True))
 
 
 ABLATIONS: dict[str, dict[str, Ablation]] = {

@@ -59,9 +59,9 @@ def locate_route(
     routes = tl.arange(0, chosen.shape[0])
     chosen = tl.where((chosen >= 0) & (chosen < experts), chosen, -1).to(tl.int32)
     expert = tl.max(tl.where(routes == tile, chosen, -1))
-    leads = (expert >= 0) & (tl.min(tl.where(chosen == expert, routes, tile)) == tile)
+    owns = (expert >= 0) & (tl.min(tl.where(chosen == expert, routes, tile)) == tile)
 
-    return expert, tl.where(leads, chosen.shape[0], 0)
+    return expert, tl.where(owns, chosen.shape[0], 0)
 
 
 @triton.jit

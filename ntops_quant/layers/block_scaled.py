@@ -63,7 +63,7 @@ def cast(x: torch.Tensor, group: int, pow2: bool, by_column: bool) -> Operand:
     rows, k = x.shape
     a, rule = empty_operand(x, rows, k, group, by_column), "pow2 group" if pow2 else "group"
     assert a.scale is not None
-    cast_groups(a.values, a.scale, x, min(group, k), rule, eps=1e-10, leads=True)
+    cast_groups(a.values, a.scale, x, min(group, k), rule, eps=1e-10, launch_dependents_early=True)
 
     return a
 
@@ -88,7 +88,7 @@ def multiply(
     tiles = tuning.fp8_block_gemm(
         len(y), n, k, step, b.block[0], target.tma and regular, invariant, target
     )
-    tiles = tiles if after_cast else tiles._replace(fetched=0)
+    tiles = tiles if after_cast else tiles._replace(prefetch_steps=0)
     split = tiles.splits > 1
     partials = runtime.empty(y, (tiles.splits, *y.shape), dtype=torch.float32) if split else y[None]
     bias = None if bias is None else bias[None]

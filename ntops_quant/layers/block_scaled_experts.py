@@ -51,7 +51,7 @@ class _Launcher:
 
         # A table that is listed only now is not complete until the GEMM has waited for it.
         if not self._locator.has_table(tiles.block_m, tiles.block_m):
-            tiles = tiles._replace(fetched=0)
+            tiles = tiles._replace(prefetch_steps=0)
 
         arguments |= self._locator.arguments(tiles.listed, tiles.block_m, tiles.block_m)
         left, left_decoder = for_dot(a.values, False, target)
@@ -108,7 +108,7 @@ def layer(
 ) -> None:
     """`x` is a matrix, and `chosen` is the ids, their weights and the map."""
     (experts, hidden, inner), group = down.values.shape, down.block[1]
-    routes = routing.route(*chosen, experts, upcoming=gate_up.values, leads=True)
+    routes = routing.route(*chosen, experts, upcoming=gate_up.values, launch_dependents_early=True)
     native, a = runtime.target_of(x.device).fp8_dot, cast(x, group, pow2, by_column=False)
     assert gate_up.scale is not None
     count = routes.ids.numel()
@@ -132,7 +132,11 @@ def layer(
         tiles,
         a,
         {"gate": gate, "up": up},
-        {"leads": routes.ends is not None, "activate": activation.of(gated), "cast": casts[0]},
+        {
+            "launch_dependents_early": routes.ends is not None,
+            "activate": activation.of(gated),
+            "cast": casts[0],
+        },
         y=inside.values.view(torch.uint8) if fused else inside.values,
         scale_y=inside.scale,
         first=activation.first,
@@ -141,12 +145,17 @@ def layer(
     results, tiles = runtime.empty(x, (count, hidden)), launcher.tiles(inside, down, "down")
 
     # Two programs fill an SM, so the sum's would all wait on the first few SMs that come free.
-    leads = tiles.resident == 1
+    launch_dependents_early = tiles.resident == 1
     launcher.launch(
         tiles,
         inside,
         {"b": down},
-        {"name": "fp8_grouped_gemm", "leads": leads, "activate": None, "cast": casts[1]},
+        {
+            "name": "fp8_grouped_gemm",
+            "launch_dependents_early": launch_dependents_early,
+            "activate": None,
+            "cast": casts[1],
+        },
         y=results,
         bias=None,
         route_weights=routes.weights,

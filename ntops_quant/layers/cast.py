@@ -17,7 +17,7 @@ def cast_groups(
     up: torch.Tensor | None = None,
     bound: torch.Tensor | None = None,
     eps: float = 0.0,
-    leads: bool = False,
+    launch_dependents_early: bool = False,
 ) -> None:
     """Fill `q` and `scale` from `x`, by a `rule` of the kernel. Nothing is checked."""
     if not runtime.computes(x):
@@ -31,7 +31,7 @@ def cast_groups(
     runtime.kernel(
         group_kernel.premake,
         target,
-        leads=leads,
+        launch_dependents_early=launch_dependents_early,
         leading=x.ndim - 1,
         width=x.shape[-1],
         group=group,

@@ -102,12 +102,12 @@ def route(
     expert_map: torch.Tensor | None,
     experts: int,
     upcoming: torch.Tensor | None = None,
-    leads: bool = False,
+    launch_dependents_early: bool = False,
 ) -> Routes:
     """Sort the routes, unless they are so few that each program of a GEMM can look through them.
 
     The sort may start to read the `upcoming` GEMM's weights, which have one byte for each value.
-    It `leads` only into another small kernel: a GEMM's programs would crowd onto the SMs that the
+    Launch only a small kernel early: a GEMM's programs would crowd onto the SMs that the
     sort leaves free, and take up to half as long again.
     """
     top, count, target = topk_ids.shape[-1], topk_ids.numel(), runtime.target_of(topk_ids.device)
@@ -124,17 +124,22 @@ def route(
         tiles = tuning.sort_routes(count, experts, target)._asdict()
         weights = _fetchable(upcoming, target)
         sizes["size"] = 1 if weights is None else weights.shape[1]
-        runtime.kernel(sort_routes.premake, target, follows=True, leads=leads, **sizes, **tiles)(
-            ends=ends, order=order, weights=weights, **given
-        )
+        runtime.kernel(
+            sort_routes.premake,
+            target,
+            dependent_launch=True,
+            launch_dependents_early=launch_dependents_early,
+            **sizes,
+            **tiles,
+        )(ends=ends, order=order, weights=weights, **given)
     else:
         # With one kind of pitch, one kernel serves every count.
         chunks = -(-count // tuning.SORT_CHUNK)
         counts = runtime.empty(ends, (experts, chunks + -chunks % 16))[:, :chunks]
-        settings = {**sizes, "chunk": tuning.SORT_CHUNK, "warps": 4, "follows": True}
+        settings = {**sizes, "chunk": tuning.SORT_CHUNK, "warps": 4, "dependent_launch": True}
         phase = functools.partial(runtime.kernel, sort_chunks.premake, target, **settings)
-        phase(phase="count", leads=True)(counts=counts, **given)
-        phase(phase="scan", leads=True)(counts=counts, ends=ends)
+        phase(phase="count", launch_dependents_early=True)(counts=counts, **given)
+        phase(phase="scan", launch_dependents_early=True)(counts=counts, ends=ends)
         phase(phase="place")(counts=counts, ends=ends, order=order, **given)
 
     return routes._replace(ends=ends, order=order)
@@ -175,7 +180,7 @@ def _table(ends: torch.Tensor, rows: int, height: int, most: int) -> torch.Tenso
     count = segments.most_tiles(rows, min(rows, len(ends)), height)
     tiles, target = runtime.empty(ends, (count, 4), torch.int32), runtime.target_of(ends.device)
     sizes = {"experts": len(ends), "height": height, "most": most, "warp_size": target.warp_size}
-    runtime.kernel(list_tiles.premake, target, warps=1, leads=True, **sizes)(
+    runtime.kernel(list_tiles.premake, target, warps=1, launch_dependents_early=True, **sizes)(
         table=tiles, ends=ends, rows=rows
     )
 
@@ -187,7 +192,7 @@ def add_up(y: torch.Tensor, results: torch.Tensor, routes: Routes, experts: int)
     (tokens, top), n = routes.ids.shape, y.shape[-1]
     sizes = {"experts": experts, "n": n, "top": top, "splits": len(results) // (tokens * top)}
     sizes |= {"map_size": routes.map_size, **tuning.sum_routes(y.numel())._asdict()}
-    runtime.kernel(sum_routes.premake, runtime.target_of(y.device), follows=True, **sizes)(
+    runtime.kernel(sum_routes.premake, runtime.target_of(y.device), dependent_launch=True, **sizes)(
         y=y.view(-1, n),
         routes=results.view(tokens, -1, n),
         ids=routes.ids,

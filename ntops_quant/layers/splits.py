@@ -12,7 +12,7 @@ def add_up(y: torch.Tensor, partials: torch.Tensor, bias: torch.Tensor | None) -
     """`partials` is `[splits, M, N]`, and `bias` is `[1, N]`."""
     sizes = {"n": y.shape[1], "splits": len(partials), **tuning.SPLIT_SUM._asdict()}
     target = runtime.target_of(y.device)
-    runtime.kernel(sum_splits.premake, target, follows=True, **sizes)(
+    runtime.kernel(sum_splits.premake, target, dependent_launch=True, **sizes)(
         y=y, partials=partials, bias=bias
     )
 
@@ -23,6 +23,6 @@ def activate(y: torch.Tensor, partials: torch.Tensor, activation: Activation) ->
     gates, ups = pairs if activation.interleaved else partials.chunk(2, -1)
     sizes = {"n": y.shape[1], "splits": len(partials), **tuning.GATED_SUM._asdict()}
     target, function = runtime.target_of(y.device), activation.of(gated)
-    runtime.kernel(sum_splits.premake_gated, target, leads=True, activate=function, **sizes)(
-        y=y, gates=gates, ups=ups, first=activation.first, second=activation.second
-    )
+    runtime.kernel(
+        sum_splits.premake_gated, target, launch_dependents_early=True, activate=function, **sizes
+    )(y=y, gates=gates, ups=ups, first=activation.first, second=activation.second)

@@ -22,7 +22,15 @@ def linear(y: torch.Tensor, x: torch.Tensor, weight: Weight, bias: Bias, invaria
     split = tiles.splits > 1
     partials = runtime.empty(y, (m, tiles.splits, n), torch.float32) if split else y[:, None]
     bias = None if bias is None else bias[None]
-    _launch(partials[None], x[None], weight, bias, tiles, Locator(None, m), leads=split)
+    _launch(
+        partials[None],
+        x[None],
+        weight,
+        bias,
+        tiles,
+        Locator(None, m),
+        launch_dependents_early=split,
+    )
 
     if split:
         splits.add_up(y, partials.transpose(0, 1), None)
@@ -73,7 +81,7 @@ def layer(
 
     count, rows = chosen[0].numel(), Routes(*chosen).share(experts)
     first, second = _tiles(rows, x, weights[0], "gate_up"), _tiles(rows, x, weights[1], "down")
-    routes = routing.route(*chosen, experts, leads=first.listed)
+    routes = routing.route(*chosen, experts, launch_dependents_early=first.listed)
 
     if invariant:
         first, second = (tiles._replace(splits=1) for tiles in (first, second))
@@ -89,13 +97,21 @@ def layer(
         _launch(inside, *gate_up, activation)
     else:
         partials = runtime.empty(x, (count, first.splits, 2 * inner), torch.float32)
-        _launch(partials, *gate_up, leads=True)
+        _launch(partials, *gate_up, launch_dependents_early=True)
         splits.activate(inside[:, 0], partials.transpose(0, 1), activation)
 
     dtype = x.dtype if second.splits == 1 else torch.float32
     results = runtime.empty(x, (count, second.splits, hidden), dtype)
     _launch(
-        results, inside[:, 0], weights[1], biases[1], second, locator, routes, down=True, leads=True
+        results,
+        inside[:, 0],
+        weights[1],
+        biases[1],
+        second,
+        locator,
+        routes,
+        down=True,
+        launch_dependents_early=True,
     )
     routing.add_up(y, results.flatten(end_dim=1), routes, experts)
 
@@ -141,7 +157,7 @@ def _launch(
     routes: Routes | None = None,
     activation: Activation | None = None,
     down: bool = False,
-    leads: bool = False,
+    launch_dependents_early: bool = False,
 ) -> None:
     """With `routes`, it is an expert layer's gate/up projection, or its `down` one."""
     target = runtime.target_of(x.device)
@@ -158,7 +174,7 @@ def _launch(
         weight_only.premake,
         target,
         name=f"{form.name}_grouped_gemm",
-        leads=leads,
+        launch_dependents_early=launch_dependents_early,
         shape=(1, *weight.shape)[-3:],
         weights=form,
         activate=activation and activation.of(gated_rows),

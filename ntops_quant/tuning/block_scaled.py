@@ -36,13 +36,19 @@ class Fp8Tiles(NamedTuple):
     resident: int = 1  # The Hopper back end's programs on an SM.
     listed: bool = False  # Whether the tiles of experts' rows are listed before the GEMM.
     ahead: bool = False  # Whether the codes that are widened in the GEMM load a step early.
-    once: bool = False  # Whether each weight is read about once, so that L2 need not keep it.
-    fetched: int = 0  # The `Pipeline`'s.
+    evict_first: bool = False  # This and `prefetch_steps` are the `Pipeline`'s.
+    prefetch_steps: int = 0
 
     def settings(self) -> dict[str, Any]:
         """Return what `runtime.kernel` takes for the pair and for the back ends."""
         pipeline = Pipeline(
-            self.groups, self.steps, self.stages, self.band, self.resident, self.once, self.fetched
+            self.groups,
+            self.steps,
+            self.stages,
+            self.band,
+            self.resident,
+            self.evict_first,
+            self.prefetch_steps,
         )
 
         return {
@@ -53,8 +59,8 @@ class Fp8Tiles(NamedTuple):
             "stages": self.stages,
             "schedule": Loop(self.swap, band=self.band, ahead=self.ahead),
             "pipeline": pipeline if self.groups else None,
-            "follows": True,
-            "leads": self.splits > 1,
+            "dependent_launch": True,
+            "launch_dependents_early": self.splits > 1,
         }
 
 
@@ -132,7 +138,7 @@ def _pipeline(m: int, n: int, steps: int, tall: int, invariant: bool, processors
     each = 1 if tall % width else steps // splits
     tiles = pipeline_tiles(height, width, splits, each, band=8 if steps > 8 else 24)
 
-    return tiles._replace(once=m <= 256, fetched=4 * (m <= 128))
+    return tiles._replace(evict_first=m <= 256, prefetch_steps=4 * (m <= 128))
 
 
 def _pointers(m: int, n: int, steps: int, invariant: bool, target: Target) -> Fp8Tiles:

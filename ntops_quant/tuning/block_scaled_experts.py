@@ -18,7 +18,7 @@ def fp8_experts(
     """
     tiles = _by_rows(rows, experts, n, k, role, tma, target)
 
-    return tiles._replace(once=rows <= 80 * experts)
+    return tiles._replace(evict_first=rows <= 80 * experts)
 
 
 def _by_rows(
@@ -41,7 +41,7 @@ def _by_rows(
     streams = inner >= 768 and inner % 256 == 0 and wide >= 4 * target.processors
 
     if tma and role == "down" and per_expert <= 22 and streams:
-        return _TWO_ON_AN_SM._replace(fetched=6)
+        return _TWO_ON_AN_SM._replace(prefetch_steps=6)
 
     # Narrow tiles share out more evenly. Each tile of the down projection must then cast its rows,
     # and with a small hidden size there are few of those.

@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ntops_quant import runtime
+from ntops_quant import migrations, runtime
 from ntops_quant.runtime import Target, compat
 from ntops_quant.tuning.sizes import ceil_pow2
 
@@ -35,6 +35,8 @@ def winner(kind: type[_Tiles], target: Target, rows: int, *sizes: object) -> _Ti
         return None
 
     try:
+        fields = migrations.tuned_tiles(fields)
+
         return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()})
     except (TypeError, AttributeError) as error:
         raise _unreadable(path(target), error) from error

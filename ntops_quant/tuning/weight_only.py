@@ -42,7 +42,7 @@ class PackedTiles(NamedTuple):
         # The weights are the tensor core's left operand, so that they stay in registers.
         schedule = Loop(swap=True, **{name: settings.pop(name) for name in Loop._fields[1:]})
 
-        return settings | {"most": self.heights[0], "schedule": schedule, "follows": True}
+        return settings | {"most": self.heights[0], "schedule": schedule, "dependent_launch": True}
 
 
 def mxfp4_grouped_gemm(

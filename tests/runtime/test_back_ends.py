@@ -87,8 +87,8 @@ def multiply(application, a, b, bias, height=128, **schedule):
     [
         {"schedule": Loop(swap=True, band=2)},
         {"pipeline": Pipeline(groups=2, steps=1, stages=3, band=2)},
-        {"pipeline": Pipeline(groups=1, steps=5, stages=1, band=1, once=True)},
-        {"pipeline": Pipeline(groups=2, steps=1, stages=3, band=2, fetched=99)},
+        {"pipeline": Pipeline(groups=1, steps=5, stages=1, band=1, evict_first=True)},
+        {"pipeline": Pipeline(groups=2, steps=1, stages=3, band=2, prefetch_steps=99)},
     ],
     ids=["swapped", "two warpgroups", "two parts", "fetched early"],
 )
@@ -148,12 +148,15 @@ def test_the_assembler_keeps_both_totals_of_a_warpgroup():
 
 
 @NEEDS_GLUON
-@pytest.mark.parametrize("once", [False, True])
-def test_only_a_right_operand_that_is_read_once_gets_a_cache_hint(once):
-    arguments, pipeline = (meta(150, K), meta(N, K), meta(1, N)), Pipeline(2, 1, 3, 1, once=once)
+@pytest.mark.parametrize("evict_first", [False, True])
+def test_only_a_right_operand_that_is_read_once_gets_a_cache_hint(evict_first):
+    arguments, pipeline = (
+        (meta(150, K), meta(N, K), meta(1, N)),
+        Pipeline(2, 1, 3, 1, evict_first=evict_first),
+    )
     (code,) = compiled(lambda: multiply(relu, *arguments, pipeline=pipeline))
 
-    assert count(code, "UTMALDG.*desc") / count(code, "UTMALDG") == (0.5 if once else 0)
+    assert count(code, "UTMALDG.*desc") / count(code, "UTMALDG") == (0.5 if evict_first else 0)
 
 
 @NEEDS_GLUON

@@ -235,7 +235,7 @@ def test_no_gemm_reads_a_table_of_tiles_while_it_is_written():
     rule = tuning.fp8_experts
 
     def tiles(*sizes):
-        return rule(*sizes)._replace(fetched=4, block_m=128 if "down" in sizes else 64)
+        return rule(*sizes)._replace(prefetch_steps=4, block_m=128 if "down" in sizes else 64)
 
     with ablations.replaced(tuning, "fp8_experts", tiles):
         _, _, _, gate_up, _, down, _ = compiled(lambda: fp8_layer(16))

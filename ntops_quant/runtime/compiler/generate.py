@@ -27,9 +27,9 @@ _WAIT = "triton.language.extra.cuda.gdc_wait()"
 _LEAD = "triton.language.extra.cuda.gdc_launch_dependents()"
 
 
-def prologue(target: Target, leads: bool) -> str:
+def prologue(target: Target, launch_dependents_early: bool) -> str:
     """Return what a kernel does before its application."""
-    return "\n".join([_WAIT, _LEAD][: 1 + leads]) * target.dependent_launch
+    return "\n".join([_WAIT, _LEAD][: 1 + launch_dependents_early]) * target.dependent_launch
 
 
 def generate(

@@ -33,8 +33,8 @@ def kernel(
     stages: int = 1,
     schedule: Loop = Loop(),  # noqa: B008
     pipeline: Pipeline | None = None,
-    follows: bool = False,
-    leads: bool = False,
+    dependent_launch: bool = False,
+    launch_dependents_early: bool = False,
     name: str = "",
     **options: Hashable,
 ) -> Callable[..., None]:
@@ -44,26 +44,32 @@ def kernel(
     nothing: that is the wrapper's job. With a `pipeline`, the Hopper back end takes the launches
     that it can; the other settings are for the Triton back end, which takes the rest.
 
-    A kernel that `follows` is a dependent launch: it may start while the one before drains. One
-    that `leads` does so too, and lets such a kernel onto the GPU at once, to set up and wait. This
-    hides a launch, but the waiting programs take room, and may crowd onto a few SMs. A `name`
-    stands in profiles for the application's own.
+    A `dependent_launch` may start while the kernel before drains. With `launch_dependents_early` it
+    also lets the next such kernel onto the GPU at once, to set up and wait. This hides a launch,
+    but the waiting programs take room, and may crowd onto a few SMs. A `name` stands in profiles
+    for the application's own.
     """
     warps = min(warps, target.most_warps)
-    target = target._replace(dependent_launch=target.dependent_launch and (follows or leads))
+    target = target._replace(
+        dependent_launch=target.dependent_launch and (dependent_launch or launch_dependents_early)
+    )
 
     @functools.cache
     def variant(absent: frozenset[str]) -> tuple[Program, hopper.Kernel | None]:
         program = front.read(premake(**options), premake.__module__.rpartition(".")[2], absent)
         program = program._replace(name=name or program.name)
 
-        return program, hopper.Kernel.of(program, pipeline, target, leads) if pipeline else None
+        return program, hopper.Kernel.of(
+            program, pipeline, target, launch_dependents_early
+        ) if pipeline else None
 
     @functools.cache
     def by_triton(absent: frozenset[str]) -> Callable[..., None]:
         program = variant(absent)[0]
         body = triton_loop.lower(program, schedule, stages, target)
-        module = execute(generate(program, warps, stages, prologue(target, leads), body))
+        module = execute(
+            generate(program, warps, stages, prologue(target, launch_dependents_early), body)
+        )
         limits: Any = {"maxnreg": schedule.registers} if schedule.registers and target.ptx else {}
         module[program.name] = _Dispatcher(module[program.name], target, program, **limits)
 

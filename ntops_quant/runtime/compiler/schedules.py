@@ -23,8 +23,8 @@ class Pipeline(NamedTuple):
     stages: int
     band: int
     resident: int = 1  # Two programs of one warpgroup fit an SM, and hide each other's epilogues.
-    once: bool = False  # Whether the right operands are read about once, so L2 may drop them first.
+    evict_first: bool = False  # L2 need not keep right operands that are read about once.
 
     # The steps of a program's first right operands that L2 fetches while the kernel before runs.
     # That kernel must not write what says where they lie, such as a table of tiles.
-    fetched: int = 0
+    prefetch_steps: int = 0

@@ -34,18 +34,22 @@ class Launch(NamedTuple):
 class Kernel:
     """One pair under one schedule."""
 
-    def __init__(self, found: Form, schedule: Pipeline, target: Target, leads: bool) -> None:
+    def __init__(
+        self, found: Form, schedule: Pipeline, target: Target, launch_dependents_early: bool
+    ) -> None:
         self._form, self._schedule, self._target = found, schedule, target
-        self._leads = leads
+        self._launch_dependents_early = launch_dependents_early
         self._built: dict[Variant, tuple[Any, list[str]]] = {}
 
     @staticmethod
-    def of(program: Program, schedule: Pipeline, target: Target, leads: bool) -> "Kernel | None":
+    def of(
+        program: Program, schedule: Pipeline, target: Target, launch_dependents_early: bool
+    ) -> "Kernel | None":
         """Return None for a pair or a Triton that this back end cannot take."""
         serves = target.tma and target.ptx
         found = form.of(program, schedule.groups, schedule.steps) if serves else None
 
-        return Kernel(found, schedule, target, leads) if found else None
+        return Kernel(found, schedule, target, launch_dependents_early) if found else None
 
     def prepare(self, arguments: Mapping[str, Any]) -> Launch | None:
         """Return None for tensors that this back end cannot take."""
@@ -55,7 +59,9 @@ class Kernel:
         found, height = self._form, self._form.loop.height
 
         if variant not in self._built:
-            text, parameters = source.write(found, variant, assembler.tag(), self._leads)
+            text, parameters = source.write(
+                found, variant, assembler.tag(), self._launch_dependents_early
+            )
             self._built[variant] = execute(text)[found.program.name], parameters
 
         boxes = {

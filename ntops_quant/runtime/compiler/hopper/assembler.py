@@ -15,7 +15,7 @@ import triton
 _MARK = "ntops_quant pipeline"
 
 # After this comment, the next TMA load gets the cache policy "evict first".
-READ_ONCE, _EVICT_FIRST = "// read once", "0x12F0000000000000"
+READ_ONCE, _EVICT_FIRST = "// read evict_first", "0x12F0000000000000"
 
 # Gluon makes four warps meet before they wait for a stage, and before one thread arrives for them.
 _PLAIN = r"(?:(?!.*(?:bar\.|barrier|\.shared|matrix|cp\.async|wgmma|\$L__BB|bra\b)).*\n)*?"

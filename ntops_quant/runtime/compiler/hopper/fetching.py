@@ -13,7 +13,7 @@ class Fetching(Writer):
     def lines(self) -> list[str]:
         program, schedule = self._form.program, self._variant.schedule
 
-        if not (steps := min(schedule.fetched, self._loop.steps)):
+        if not (steps := min(schedule.prefetch_steps, self._loop.steps)):
             return []
 
         # The idle memory before a dense GEMM takes a hint, and loads would hold the warps up.

@@ -40,7 +40,7 @@ class Loading(Writer):
 
     def _step(self, step: int) -> Iterator[str]:
         for i, box in enumerate(self._form.rights):
-            if self._variant.schedule.once:
+            if self._variant.schedule.evict_first:
                 yield f"nq_device.assembly({READ_ONCE!r})"
 
             yield _by_tma(f"right{i}", box.coordinates(), self._slot(step, 1))

@@ -36,10 +36,14 @@ def registers(variant: Variant) -> tuple[int, int, int]:
     return {1: one, 2: two, 3: (128, 160, 32)}[variant.schedule.groups]
 
 
-def write(form: Form, variant: Variant, tag: str, leads: bool) -> tuple[str, list[str]]:
+def write(
+    form: Form, variant: Variant, tag: str, launch_dependents_early: bool
+) -> tuple[str, list[str]]:
     """Return a module with the kernel, and the names of the kernel's parameters."""
     groups = variant.schedule.groups
-    first = ["griddepcontrol.wait;", "griddepcontrol.launch_dependents;"][: 1 + leads]
+    first = ["griddepcontrol.wait;", "griddepcontrol.launch_dependents;"][
+        : 1 + launch_dependents_early
+    ]
     roles = {f"multiply_{i}": Multiplying(form, variant, i).lines() for i in range(groups)}
     roles["load"] = Loading(form, variant).lines()
     roles = {name: [f"nq_device.assembly({' '.join(first)!r})", *roles[name]] for name in roles}
