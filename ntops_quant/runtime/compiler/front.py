@@ -64,6 +64,11 @@ def parse(text: object) -> ast.expr:
     return ast.parse(ast.unparse(text) if isinstance(text, ast.AST) else str(text), "", "eval").body
 
 
+def verbatim(text: str) -> ast.expr:
+    """Return a node that `ast.unparse` spells as `text`. A gather's addresses run to many pages."""
+    return ast.Name(f"({text})", ast.Load())
+
+
 def names(node: ast.AST) -> set[str]:
     return {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
 
@@ -71,13 +76,16 @@ def names(node: ast.AST) -> set[str]:
 def substituted(text: str, values: Mapping[str, str]) -> str:
     class Substitute(ast.NodeTransformer):
         def visit_Name(self, node: ast.Name) -> ast.AST:
-            return parse(values.get(node.id, node.id))
+            return parse(values[node.id]) if node.id in values else node
 
     return ast.unparse(Substitute().visit(ast.parse(text)))
 
 
 def called(node: ast.AST) -> str | None:
-    return ast.unparse(node.func) if isinstance(node, ast.Call) else None
+    if not isinstance(node, ast.Call):
+        return None
+
+    return node.func.id if isinstance(node.func, ast.Name) else ast.unparse(node.func)
 
 
 def _mark(sources: tuple[Tensor, ...], absent: Collection[str]) -> None:

@@ -17,6 +17,7 @@ import triton
 from ninetoothed import Symbol, Tensor, generation
 from ninetoothed.language import attribute, call
 
+from ntops_quant.language.indices import ONCE
 from ntops_quant.runtime.compiler.front import Program, names
 from ntops_quant.runtime.compiler.hoist import hoist
 from ntops_quant.runtime.compiler.masks import simplify_masks
@@ -41,7 +42,8 @@ def generate(
     one whose tiles are already loads and stores.
     """
     tree = ast.parse(f"{program.imports}\ndef {program.name}(): pass")
-    tree.body[-1].body = ast.parse(lowered or program.body).body  # type: ignore[attr-defined]
+    body = ast.parse(lowered or program.body).body
+    tree.body[-1].body = hoist(body) if lowered else body  # type: ignore[attr-defined]
     generator = Generator(program)
     generator.prologue = first
     generator._num_warps, generator._num_stages = warps, stages
@@ -86,7 +88,7 @@ class Generator(generation.CodeGenerator):
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.FunctionDef:
         node = super().visit_FunctionDef(node)
-        node.body = hoist(node.body)
+        node.body = hoist(list(map(_unshared, node.body)))
         simplify_masks(node)
         node.body[:0] = ast.parse(self.prologue).body
 
@@ -132,6 +134,14 @@ class _FirstLane(ast.NodeTransformer):
         return (
             node.args[0] if ast.unparse(node.func).endswith("arange") else self.generic_visit(node)
         )
+
+
+def _unshared(statement: ast.stmt) -> ast.stmt:
+    """NineToothed's expressions share their nodes, which `hoist` would change for all."""
+    if ONCE not in names(statement):
+        return statement
+
+    return ast.parse(ast.unparse(ast.fix_missing_locations(statement))).body[0]
 
 
 def decode(tensor: Tensor, tile: str) -> Symbol:

@@ -1,6 +1,7 @@
 """Moves each expression that a view marked with `once` in front of its first use."""
 
 import ast
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -17,14 +18,7 @@ def _hoist(body: list[ast.stmt], known: dict[str, str], fresh: Iterator[str]) ->
     hoisted: list[ast.stmt] = []
 
     for statement in body:
-        if ONCE in names(statement):
-            statement = ast.parse(ast.unparse(ast.fix_missing_locations(statement))).body[0]
-
-        changed = {
-            node.id
-            for node in ast.walk(statement)
-            if isinstance(node, ast.Name) and isinstance(getattr(node, "ctx", None), ast.Store)
-        }
+        changed = _assigned(statement)
 
         # A branch computes its own values, and so does a loop those that its steps change.
         if isinstance(statement, ast.If):
@@ -33,7 +27,7 @@ def _hoist(body: list[ast.stmt], known: dict[str, str], fresh: Iterator[str]) ->
             varying = changed if hasattr(statement, "body") else set()
             statement = _Extractor(known, fresh, hoisted, varying).visit(statement)
 
-        known = {text: name for text, name in known.items() if not names(parse(text)) & changed}
+        known = {text: name for text, name in known.items() if not _names(text) & changed}
 
         for block in {"body", "orelse"} & set(statement._fields):
             setattr(statement, block, _hoist(getattr(statement, block), dict(known), fresh))
@@ -41,6 +35,18 @@ def _hoist(body: list[ast.stmt], known: dict[str, str], fresh: Iterator[str]) ->
         hoisted.append(statement)
 
     return hoisted
+
+
+def _assigned(statement: ast.stmt) -> set[str]:
+    targets = [*getattr(statement, "targets", ()), getattr(statement, "target", ast.Pass())]
+    inner = [*getattr(statement, "body", ()), *getattr(statement, "orelse", ())]
+
+    return set().union(*map(names, targets), *map(_assigned, inner))
+
+
+@functools.lru_cache(1024)
+def _names(text: str) -> set[str]:
+    return names(parse(text))
 
 
 class _Extractor(ast.NodeTransformer):
@@ -55,7 +61,7 @@ class _Extractor(ast.NodeTransformer):
         if called(node) == FILLED:
             return node.args[0]
 
-        if called(node) != ONCE or names(node) & self._varying:
+        if called(node) != ONCE or (self._varying and names(node) & self._varying):
             return node
 
         # Triton 3.1 cannot keep a tuple in one variable.

@@ -1,19 +1,22 @@
 """Lowers the tiles of a product loop to loads and stores, for all of their rows or for a part."""
 
 import ast
+import functools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ninetoothed import Symbol, Tensor
 
 from ntops_quant.language.indices import FILLED, ONCE
 from ntops_quant.runtime.compiler import device, masks
-from ntops_quant.runtime.compiler.front import NTL, Program, called, names, parse, substituted
+from ntops_quant.runtime.compiler.front import NTL, Program, called, parse, verbatim
 from ntops_quant.runtime.compiler.generate import Generator, decode, distance
 from ntops_quant.runtime.compiler.product_loop import ProductLoop, assigns_locals, stored, tile_read
 
 INDEX, LANE = "ninetoothed_index_", "ninetoothed_lane_"  # In the grid, and in a tile.
+_LANES = re.compile(rf"{LANE}\d")
 
 
 class Part(NamedTuple):
@@ -85,17 +88,14 @@ def place(program: Program, loop: ProductLoop, node: ast.expr) -> Place:
     }
     fold = _Folder(ranges).visit
     given = {
-        ast.unparse(fold(parse(index < size)))
-        for index, size in zip(grid, tensor.shape, strict=True)
+        ast.unparse(fold((i < size)._node)) for i, size in zip(grid, tensor.shape, strict=True)
     }
-    conditions = [text for text in masks.needed(fold(parse(mask)), ranges) if text not in given]
+    conditions = [text for text in masks.needed(fold(mask._node), ranges) if text not in given]
 
     # What no step changes comes first, so that the compiler takes it out of the loop.
-    conditions.sort(key=lambda text: loop.counter in names(parse(text)))
+    conditions.sort(key=lambda text: bool(re.search(rf"(?<![\w.]){loop.counter}\b", text)))
 
-    return Place(
-        tensor, shape, [ast.unparse(fold(parse(offset))) for offset in offsets], conditions
-    )
+    return Place(tensor, shape, [ast.unparse(fold(offset._node)) for offset in offsets], conditions)
 
 
 def filled(program: Program, loop: ProductLoop) -> str | None:
@@ -120,6 +120,7 @@ class Lowering(Generator):
     ) -> None:
         super().__init__(program)
         self._program, self._loop, self._arange = program, loop, arange
+        self._place = functools.cache(lambda text: place(program, loop, parse(text)))
         self._part: Part | None = None
         self._read: Callable[[Place], str] = self.read
 
@@ -148,22 +149,22 @@ class Lowering(Generator):
         axes = _long_axes(where)
         spread = _spread(where, axes[0]) if len(axes) == 1 else ""
 
-        return f"{decode(where.tensor, loaded)}{spread}"
+        return str(decode(where.tensor, "nq_loaded")).replace("nq_loaded", loaded) + spread
 
     def visit(self, node: ast.AST) -> ast.AST:
         if isinstance(node, ast.Assign) and tile_read(node.targets[0], self._program):
-            where = place(self._program, self._loop, node.targets[0])
+            where = self._place(ast.unparse(node.targets[0]))
             value = ast.unparse(self.visit(node.value))
 
-            return ast.Expr(parse(f"{NTL}.store({self._address(where, True)}, value={value})"))
+            return ast.Expr(verbatim(f"{NTL}.store({self._address(where, True)}, value={value})"))
 
         if isinstance(node, ast.expr) and tile_read(node, self._program):
-            return parse(self._read(place(self._program, self._loop, node)))
+            return verbatim(self._read(self._place(ast.unparse(node))))
 
         return super().visit(node)
 
     def _address(self, where: Place, whole: bool = False) -> str:
-        source, lanes = where.tensor.source, {}
+        source, vectors, spreads = where.tensor.source, {}, []
         conditions = list(where.conditions)
 
         for axis in _long_axes(where):
@@ -177,32 +178,34 @@ class Lowering(Generator):
                 conditions.append(f"{LANE}{axis} < {size}")
 
             spread = _spread(where, axis) if whole or len(_long_axes(where)) > 1 else ""
-            lanes[f"{LANE}{axis}"] = f"({vector})", spread
+            vectors[f"{LANE}{axis}"] = f"({vector})"
+            spreads.append((f"{LANE}{axis}", spread))
 
-        pointer = (
-            f"{source.pointer_string()} + {distance(source, list(map(Symbol, where.offsets)))}"
-        )
-        texts = (pointer, masks.all_of(conditions))
+        offsets = [Symbol(verbatim(_spread_lanes(text, *spreads))) for text in where.offsets]
+        mask = masks.all_of(_spread_lanes(text, *spreads) for text in conditions)
+        text = f"{source.pointer_string()} + {distance(source, offsets)}, mask={mask}"
 
-        return ", mask=".join(ast.unparse(_Lanes(lanes).visit(parse(text))) for text in texts)
+        return _LANES.sub(lambda lane: vectors.get(lane[0], lane[0]), text)
 
 
-class _Lanes(ast.NodeTransformer):
-    """Writes in each lane's vector. What is computed `once` from one lane stays a vector."""
+@functools.lru_cache(1024)
+def _spread_lanes(text: str, *pairs: tuple[str, str]) -> str:
+    """Spread each lane along its axis. What is computed `once` from one lane stays a vector."""
+    spreads = dict(pairs)
 
-    def __init__(self, lanes: Mapping[str, tuple[str, str]]) -> None:
-        self._lanes = lanes
+    class Spread(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.AST:
+            return parse(node.id + spreads.get(node.id, ""))
 
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        return parse("".join(self._lanes.get(node.id, node.id)))
+        def visit_Call(self, node: ast.Call) -> ast.AST:
+            call = ast.unparse(node) if called(node) == ONCE else ""
 
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        if called(node) == ONCE and len(used := names(node) & self._lanes.keys()) == 1:
-            vector, spread = self._lanes[lane := used.pop()]
+            if len(used := spreads.keys() & _LANES.findall(call)) == 1:
+                return verbatim(call + spreads[used.pop()])
 
-            return parse(substituted(ast.unparse(node), {lane: vector}) + spread)
+            return self.generic_visit(node)
 
-        return self.generic_visit(node)
+    return ast.unparse(Spread().visit(parse(text)))
 
 
 class _Folder(ast.NodeTransformer):
@@ -210,13 +213,28 @@ class _Folder(ast.NodeTransformer):
 
     def __init__(self, ranges: Mapping[str, masks.Range]) -> None:
         self._greatest = {name: bounds[1] for name, bounds in ranges.items()} | {"0": 0}
+        self._folded: dict[ast.AST, ast.AST] = {}
+
+    def visit(self, node: ast.AST) -> Any:
+        """NineToothed's expressions share their nodes, so each is folded once, and as a copy."""
+        if node not in self._folded:
+            fields = {k: v[:] if isinstance(v, list) else v for k, v in ast.iter_fields(node)}
+            self._folded[node] = super().visit(type(node)(**fields))
+
+        return self._folded[node]
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+
+        return ast.Name(ast.unparse(node), ast.Load()) if called(node) == ONCE else node
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         return ast.Constant(0) if self._greatest.get(node.id) == 0 else node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
-        greatest = self._greatest.get(ast.unparse(node.left), math.inf)
+        plain = isinstance(node.left, ast.Name | ast.Constant)
+        greatest = self._greatest.get(ast.unparse(node.left), math.inf) if plain else math.inf
 
         match node:
             case ast.BinOp(ast.Constant(0), ast.Mult()) | ast.BinOp(_, ast.Mod(), ast.Constant(1)):
