@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import logging
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ import torch
 
 from ntops_quant import reference
 from ntops_quant.check import compare, samples
-from ntops_quant.runtime import compat, mode
+from ntops_quant.runtime import compat, fallbacks, mode
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -30,6 +31,7 @@ def main(words: Sequence[str] | None = None) -> int:
     versions = compat.versions() | {"NineToothed": importlib.metadata.version("ninetoothed")}
     print(", ".join(map(" ".join, versions.items())))
     print(f"{torch.cuda.get_device_name() if gpu else 'CPU (no GPU found), interpreted'}{portable}")
+    logging.getLogger(fallbacks.__name__).addHandler(logging.NullHandler())  # They come last.
     failed = 0
 
     for name in names:
@@ -39,6 +41,9 @@ def main(words: Sequence[str] | None = None) -> int:
         verdict = f"{'FAIL' if misses else 'ok':4} {time.perf_counter() - start:5.1f} s"
         print(verdict, *misses, sep="\n    ", flush=True)
         failed += bool(misses)
+
+    for reason in fallbacks.reported:
+        print(reason)
 
     print(f"{len(names) - failed} of {len(names)} operators match their references.")
 

@@ -11,6 +11,7 @@ from ntops_quant.runtime.dispatch.entry import public
 from ntops_quant.runtime.dispatch.recording import empty, is_captured
 from ntops_quant.runtime.dispatch.table import forget_plans
 from ntops_quant.runtime.dispatch.warm_up import warm_up
+from ntops_quant.runtime.fallbacks import report_fallback
 from ntops_quant.runtime.mode import computes
 from ntops_quant.runtime.target import Target, target_of
 
@@ -25,6 +26,7 @@ __all__ = [
     "is_captured",
     "kernel",
     "public",
+    "report_fallback",
     "target_of",
     "warm_up",
 ]

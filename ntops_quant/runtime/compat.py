@@ -1,4 +1,4 @@
-"""What differs between the supported releases of Torch and Triton. No other code asks for them."""
+"""What differs between the supported releases of Torch and Triton."""
 
 import contextlib
 import platform

@@ -11,6 +11,7 @@ import triton
 from ntops_quant.runtime import mode
 from ntops_quant.runtime.compat import TRITON
 from ntops_quant.runtime.compiler import storage
+from ntops_quant.runtime.fallbacks import report_fallback
 
 
 class Target(NamedTuple):
@@ -27,11 +28,6 @@ class Target(NamedTuple):
     name: str = ""  # Of a device that has no tile rules of its own.
 
     @property
-    def native(self) -> bool:
-        """The name under which `fp8_dot` was released."""
-        return self.fp8_dot
-
-    @property
     def most_warps(self) -> int:
         return self.most_threads // self.warp_size
 
@@ -45,7 +41,7 @@ if TRITON >= (3, 6):
     HOPPER = HOPPER._replace(fp8_dot=True, ptx=True, dependent_launch=True, most_threads=1024)
 
 # The Hopper back end is written in Gluon, which still changes from release to release.
-if (3, 6) <= TRITON <= (3, 8):
+if (3, 6) <= TRITON <= (3, 9):
     HOPPER = HOPPER._replace(tma=True)
 
 # What `meta` tensors stand for.
@@ -78,7 +74,15 @@ def _detect(device: torch.device) -> Target:
     name = torch.cuda.get_device_name(device)
     nvidia = driver.backend == "cuda" and "NVIDIA" in name
 
-    if nvidia and torch.cuda.get_device_capability(device) == (9, 0) and TRITON >= (3, 6):
-        return HOPPER._replace(**sizes)
+    if nvidia and torch.cuda.get_device_capability(device) == (9, 0):
+        if not (HOPPER.tma or mode.portable()):
+            path = "slower Triton back end" if HOPPER.ptx else "slower portable path"
+            report_fallback(
+                f"{name} takes the {path}: the Hopper back end needs Triton 3.6 to 3.9;"
+                f" got {triton.__version__}."
+            )
+
+        if HOPPER.ptx:
+            return HOPPER._replace(**sizes)
 
     return Target(**sizes, warp_size=driver.warp_size, name=name)

@@ -172,13 +172,17 @@ compiled(lambda: linear(999))
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
-def test_the_assembler_follows_a_newer_one_that_triton_is_given_later(monkeypatch):
-    """Triton then writes PTX that the assemblers which it brings cannot read."""
-    tools = Namespace(ptxas=Namespace(version="12.8"), ptxas_blackwell=Namespace(version="12.9"))
+@NEEDS_GLUON
+@pytest.mark.parametrize(
+    ("own", "other", "want"),
+    [("12.8", "12.9", "12.9"), ("12.9", "13.3", "12.9"), ("13.0", "12.9", "13.0")],
+)
+def test_the_assembler_is_the_newest_that_needs_no_newer_driver(monkeypatch, own, other, want):
+    """`torch.compile` may give Triton a newer one, whose PTX the others cannot read."""
+    tools = Namespace(ptxas_blackwell=Namespace(version=other))
     monkeypatch.setattr(assembler, "triton", Namespace(knobs=Namespace(nvidia=tools)))
+    monkeypatch.setattr(
+        "triton.backends.nvidia.compiler.get_ptxas", lambda _: Namespace(version=own)
+    )
 
-    assert assembler.ptxas().version == "12.9"
-
-    tools.ptxas = Namespace(version="13.0")
-
-    assert assembler.ptxas().version == "13.0"
+    assert assembler.ptxas().version == want

@@ -25,12 +25,12 @@ from ntops_quant.runtime.target import Target
 
 # A dependent launch may start while the last kernel drains, so each program first waits for it.
 _WAIT = "triton.language.extra.cuda.gdc_wait()"
-_LEAD = "triton.language.extra.cuda.gdc_launch_dependents()"
+_LAUNCH = "triton.language.extra.cuda.gdc_launch_dependents()"
 
 
 def prologue(target: Target, launch_dependents_early: bool) -> str:
     """Return what a kernel does before its application."""
-    return "\n".join([_WAIT, _LEAD][: 1 + launch_dependents_early]) * target.dependent_launch
+    return "\n".join([_WAIT, _LAUNCH][: 1 + launch_dependents_early]) * target.dependent_launch
 
 
 def generate(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ntops_quant.language import Pair
-from ntops_quant.runtime import compat, mode
+from ntops_quant.runtime import compat, fallbacks, mode
 from ntops_quant.runtime.compiler import front, hopper, interpreter, offline, storage, triton_loop
 from ntops_quant.runtime.compiler.front import Program
 from ntops_quant.runtime.compiler.generate import execute, generate, prologue
@@ -59,9 +59,11 @@ def kernel(
         program = front.read(premake(**options), premake.__module__.rpartition(".")[2], absent)
         program = program._replace(name=name or program.name)
 
-        return program, hopper.Kernel.of(
-            program, pipeline, target, launch_dependents_early
-        ) if pipeline else None
+        if pipeline and target.tma and target.ptx:
+            with fallbacks.reporting(program.name):
+                return program, hopper.Kernel(program, pipeline, target, launch_dependents_early)
+
+        return program, None
 
     @functools.cache
     def by_triton(absent: frozenset[str]) -> Callable[..., None]:
@@ -81,7 +83,13 @@ def kernel(
         with _LOCK:
             program, piped = variant(absent)
             given = {key: value for key, value in arguments.items() if key not in absent}
-            found = piped.prepare(given) if piped and not positional else None
+            found = None
+
+            if piped:
+                with fallbacks.reporting(program.name):
+                    fallbacks.require(not positional, "the arguments by name")
+                    found = piped.prepare(given)
+
             caller = None if found else by_triton(absent)
 
         if found:

@@ -8,7 +8,9 @@ for k in range(steps):
 
 ...  # The epilogue.
 
-There may be several totals of one shape, whose products then have the same left operand.
+A sum may also be spelled `total = total + ...` or `total = ntl.dot(left, right, total)`, and the
+factor may come first. There may be several totals of one shape, whose products then have the same
+left operand.
 """
 
 import ast
@@ -18,12 +20,13 @@ from typing import NamedTuple
 from ntops_quant.language.functions import ROWWISE
 from ntops_quant.runtime.compiler.front import NTL, Program, called, names, parse, substituted
 from ntops_quant.runtime.compiler.generate import Generator
+from ntops_quant.runtime.fallbacks import DeclinedError, require
 
 _TRANSPOSE = f"{NTL}.trans"
-_ELEMENTWISE = {
-    f"{NTL}.{name}"
-    for name in "abs cast div_rn exp exp2 fma log log2 maximum minimum rsqrt sqrt where".split()  # noqa: SIM905
-}
+_DOT = f"{NTL}.dot"
+_FUNCTIONS = """abs cast ceil clamp cos div_rn erf exp exp2 floor fma log log2 maximum minimum
+rsqrt sigmoid sin sqrt sqrt_rn where"""
+_ELEMENTWISE = {f"{NTL}.{name}" for name in _FUNCTIONS.split()}
 
 
 class Term(NamedTuple):
@@ -43,7 +46,8 @@ class ProductLoop(NamedTuple):
     epilogue: list[ast.stmt]
 
 
-def find(program: Program) -> ProductLoop | None:
+def find(program: Program) -> ProductLoop:
+    """Raise `DeclinedError` for any other application."""
     body = ast.parse(program.body).body
     shapes = dict(itertools.takewhile(bool, map(_zeros, body)))  # type: ignore[arg-type]
 
@@ -54,7 +58,7 @@ def find(program: Program) -> ProductLoop | None:
         ] if shapes:
             inside = _without_aliases(inside, epilogue, program)
         case _:
-            return None
+            raise DeclinedError("a product loop, which starts with fp32 `zeros` and one `range`")
 
     step, products = (
         inside[: -len(shapes)],
@@ -64,19 +68,19 @@ def find(program: Program) -> ProductLoop | None:
     sizes = Generator(program).visit(ast.Tuple([stop, *shapes.values()], ast.Load()))
     read = [*step, *(node for left, t in products for node in (left, t.right, t.factor) if node)]
 
-    if (
-        sorted(term.total for term in terms) != sorted(shapes)
-        or len({ast.unparse(left) for left, _ in products}) > 1
-        or shapes.keys() & set(program.tensors).union(*map(names, read))
-        or not all(assigns_locals(statement, program) for statement in step)
-        or names(sizes)
-    ):
-        return None
-
+    require(
+        sorted(term.total for term in terms) == sorted(shapes),
+        "a loop that ends with `total += dot(left, right) * factor` for each total",
+    )
+    require(len({ast.unparse(left) for left, _ in products}) == 1, "one left operand")
+    require(
+        not shapes.keys() & set(program.tensors).union(*map(names, read))
+        and all(assigns_locals(statement, program) for statement in step),
+        "a loop that reads no total and stores nothing",
+    )
+    require(not names(sizes), "constant sizes of the loop and the totals")
     steps, (height, width), *others = eval(ast.unparse(sizes), {})
-
-    if any(tuple(shape) != (height, width) for shape in others):
-        return None
+    require(all(tuple(shape) == (height, width) for shape in others), "totals of one shape")
 
     return ProductLoop(height, width, counter, steps, step, products[0][0], terms, epilogue)
 
@@ -95,16 +99,30 @@ def _zeros(statement: ast.stmt) -> tuple[str, ast.expr] | None:
 def _product(statement: ast.stmt) -> tuple[ast.expr, Term] | None:
     """Return the left operand, and the rest, of a product that is added to a total."""
     match statement:
-        case ast.AugAssign(ast.Name(total), ast.Add(), ast.BinOp(dot, ast.Mult(), scale)):
-            factor: ast.expr | None = scale
-        case ast.AugAssign(ast.Name(total), ast.Add(), dot):
-            factor = None
+        case ast.AugAssign(ast.Name(total), ast.Add(), added):
+            pass
+        case ast.Assign(
+            [ast.Name(total)], ast.BinOp(ast.Name(same), ast.Add(), added)
+        ) | ast.Assign([ast.Name(total)], ast.BinOp(added, ast.Add(), ast.Name(same))) if (
+            same == total
+        ):
+            pass
+        case ast.Assign([ast.Name(total)], ast.Call(dot, [left, right, ast.Name(same)], [])) if (
+            same == total
+        ):
+            added = ast.Call(dot, [left, right], [])
         case _:
             return None
 
-    match dot:
-        case ast.Call(args=[left, right], keywords=[]) if called(dot) == f"{NTL}.dot":
-            return left, Term(total, right, factor)
+    choices: list[tuple[ast.expr, ast.expr | None]] = [(added, None)]
+
+    if isinstance(added, ast.BinOp) and isinstance(added.op, ast.Mult):
+        choices = [(added.left, added.right), (added.right, added.left)]
+
+    for dot, factor in choices:
+        match dot:
+            case ast.Call(args=[left, right], keywords=[]) if called(dot) == _DOT:
+                return left, Term(total, right, factor)
 
     return None
 
@@ -191,6 +209,8 @@ def keeps_rows(node: ast.expr, program: Program, functions: set[str] = ROWWISE) 
     match node:
         case ast.Call(args=arguments) if called(node) in _ELEMENTWISE | functions:
             operands = [*arguments, *(keyword.value for keyword in node.keywords)]
+        case ast.Call(ast.Attribute(value, "to")):
+            operands = [value]
         case ast.BinOp() | ast.UnaryOp() | ast.Compare():
             operands = [part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)]
         case ast.Attribute(attr=attribute):

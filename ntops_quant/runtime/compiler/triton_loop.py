@@ -11,6 +11,7 @@ from ntops_quant.runtime.compiler.front import NTL, Program, called, names, pars
 from ntops_quant.runtime.compiler.product_loop import ProductLoop, tile_read, transposed
 from ntops_quant.runtime.compiler.schedules import Loop
 from ntops_quant.runtime.compiler.tiles import Part, Place
+from ntops_quant.runtime.fallbacks import DeclinedError
 from ntops_quant.runtime.target import Target
 
 _DEVICE = device.__name__
@@ -19,9 +20,12 @@ _COUNT = "ninetoothed_count"
 
 def lower(program: Program, schedule: Loop, stages: int, target: Target) -> str | None:
     """Return the kernel's body, or None if the application is no product loop."""
-    loop = product_loop.find(program)
+    try:
+        loop = product_loop.find(program)
+    except DeclinedError:
+        return None
 
-    if loop is None or not _reads_only_tiles(program) or not tiles.fits_one_grid(program):
+    if not _reads_only_tiles(program) or not tiles.fits_one_grid(program):
         return None
 
     writer = _Writer(program, loop, schedule, stages, target)

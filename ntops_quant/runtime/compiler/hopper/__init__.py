@@ -13,10 +13,11 @@ from ntops_quant.runtime.compiler.front import Program, parse
 from ntops_quant.runtime.compiler.generate import execute
 from ntops_quant.runtime.compiler.hopper import assembler, form, source
 from ntops_quant.runtime.compiler.hopper.boxes import Box
-from ntops_quant.runtime.compiler.hopper.form import ROWS, Form
+from ntops_quant.runtime.compiler.hopper.form import ROWS
 from ntops_quant.runtime.compiler.hopper.writer import Variant, slab
 from ntops_quant.runtime.compiler.schedules import Pipeline
 from ntops_quant.runtime.compiler.tma import fits_descriptor
+from ntops_quant.runtime.fallbacks import require
 from ntops_quant.runtime.target import Target
 
 _OPERANDS = {torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16, torch.float16}
@@ -32,36 +33,20 @@ class Launch(NamedTuple):
 
 
 class Kernel:
-    """One pair under one schedule."""
+    """One pair under one schedule. It raises `DeclinedError` for what it cannot take."""
 
     def __init__(
-        self, found: Form, schedule: Pipeline, target: Target, launch_dependents_early: bool
+        self, program: Program, schedule: Pipeline, target: Target, launch_dependents_early: bool
     ) -> None:
-        self._form, self._schedule, self._target = found, schedule, target
-        self._launch_dependents_early = launch_dependents_early
+        self._form = form.of(program, schedule.groups, schedule.steps)
+        self._schedule, self._target, self._early = schedule, target, launch_dependents_early
         self._built: dict[Variant, tuple[Any, list[str]]] = {}
 
-    @staticmethod
-    def of(
-        program: Program, schedule: Pipeline, target: Target, launch_dependents_early: bool
-    ) -> "Kernel | None":
-        """Return None for a pair or a Triton that this back end cannot take."""
-        serves = target.tma and target.ptx
-        found = form.of(program, schedule.groups, schedule.steps) if serves else None
-
-        return Kernel(found, schedule, target, launch_dependents_early) if found else None
-
-    def prepare(self, arguments: Mapping[str, Any]) -> Launch | None:
-        """Return None for tensors that this back end cannot take."""
-        if (variant := self._variant(arguments)) is None:
-            return None
-
-        found, height = self._form, self._form.loop.height
+    def prepare(self, arguments: Mapping[str, Any]) -> Launch:
+        found, height, variant = self._form, self._form.loop.height, self._variant(arguments)
 
         if variant not in self._built:
-            text, parameters = source.write(
-                found, variant, assembler.tag(), self._launch_dependents_early
-            )
+            text, parameters = source.write(found, variant, assembler.tag(), self._early)
             self._built[variant] = execute(text)[found.program.name], parameters
 
         boxes = {
@@ -103,24 +88,23 @@ class Kernel:
 
         return min(tiles, most)
 
-    def _variant(self, arguments: Mapping[str, Any]) -> Variant | None:
+    def _variant(self, arguments: Mapping[str, Any]) -> Variant:
         found, schedule, rows = self._form, self._schedule, self._form.loop.height
         height, width = found.loop.height, found.loop.width
         left, output = arguments[found.left.name], arguments[found.output.name]
         rights = [arguments[box.name] for box in found.rights]
 
-        # A row of a step must be as wide as the swizzle of shared memory.
-        if not (
-            all(right.dtype in _OPERANDS for right in (left, *rights))
-            and all(
-                left.dtype == right.dtype or left.itemsize == right.itemsize == 1
-                for right in rights
-            )
-            and found.depth * left.itemsize == 128
-            and (found.left.box.fits(left) if found.left.box else _can_copy(left))
-            and all(box.fits(right) for box, right in zip(found.rights, rights, strict=True))
-        ):
-            return None
+        require(
+            all(operand.dtype in _OPERANDS for operand in (left, *rights))
+            and all(left.dtype == x.dtype or left.itemsize == x.itemsize == 1 for x in rights),
+            "operands that are all FP8, all bf16 or all fp16",
+        )
+        require(found.depth * left.itemsize == 128, "steps of 128 bytes, the width of its swizzle")
+        require(
+            (found.left.box.fits(left) if found.left.box else _can_copy(left))
+            and all(box.fits(right) for box, right in zip(found.rights, rights, strict=True)),
+            "operands whose rows are contiguous and start on 16-byte boundaries",
+        )
 
         if found.rows and found.left.box and rows == ROWS:
             wanted = min(_evaluate(found.rows, arguments), rows)
@@ -142,9 +126,7 @@ class Kernel:
         room = self._target.shared_bytes // schedule.resident - _SPARE_BYTES
         schedule = schedule._replace(stages=min(schedule.stages, (room - least * each) // stage))
         stored = width if least and width * each <= room - schedule.stages * stage else least
-
-        if schedule.stages < 1:
-            return None
+        require(schedule.stages > 0, "a stage that fits into shared memory")
 
         return Variant(schedule, left.itemsize, rows, columns, frozenset(by_tma), stored)
 

@@ -15,9 +15,11 @@ import triton
 _MARK = "ntops_quant pipeline"
 
 # After this comment, the next TMA load gets the cache policy "evict first".
-READ_ONCE, _EVICT_FIRST = "// read evict_first", "0x12F0000000000000"
+EVICT_FIRST, _POLICY = "// evict first", "0x12F0000000000000"
 
 # Gluon makes four warps meet before they wait for a stage, and before one thread arrives for them.
+# Triton may count on those barriers for other uses of shared memory, so no code may: an epilogue
+# begins with a barrier of its own. `tests/runtime/test_ordering.py` checks the edited PTX.
 _PLAIN = r"(?:(?!.*(?:bar\.|barrier|\.shared|matrix|cp\.async|wgmma|\$L__BB|bra\b)).*\n)*?"
 _MEET = r"\tbar\.sync\s+\d+, 128;\n"
 _ARRIVE = r"\s*@%p\d+ (mbarrier\.arrive\S* _, \[[^\]]+\]), 4;"
@@ -25,11 +27,11 @@ _REWRITES = (
     (rf"{_MEET}(?={_PLAIN}\s*mbarrier\.try_wait)", ""),
     (
         rf"(?:{_MEET}({_PLAIN}))?{_MEET}({_PLAIN}){_ARRIVE}",
-        r"\1\2\t{ .reg .pred first; elect.sync _|first, -1; @first \3; }",
+        r"\1\2\tbar.warp.sync -1;\n\t{ .reg .pred first; elect.sync _|first, -1; @first \3; }",
     ),
     (
-        rf"({READ_ONCE}(?s:.*?)cp\.async\.bulk\.tensor\S*)([^;]*);",
-        rf"\1.L2::cache_hint\2, {_EVICT_FIRST};",
+        rf"({EVICT_FIRST}(?s:.*?)cp\.async\.bulk\.tensor\S*)([^;]*);",
+        rf"\1.L2::cache_hint\2, {_POLICY};",
     ),
 )
 
@@ -48,7 +50,9 @@ def ptxas() -> Any:
     From 12.9 on, it interleaves a product's scaling with the next product better. The choice is
     made anew each time: `torch.compile` gives Triton another assembler, and with it newer PTX.
     """
-    tools = [triton.knobs.nvidia.ptxas]
+    from triton.backends.nvidia.compiler import get_ptxas  # A vendor's Triton may lack it.
+
+    tools = [get_ptxas(90)]
 
     with contextlib.suppress(RuntimeError):  # Some builds leave it out.
         tools.append(triton.knobs.nvidia.ptxas_blackwell)
@@ -75,7 +79,7 @@ def assembling() -> Iterator[None]:
         if _MARK not in ptx:
             return stock(backend, ptx, *arguments)
 
-        with mock.patch.object(compiler, "get_ptxas", lambda _: ptxas()):
+        with mock.patch.object(compiler, "get_ptxas", return_value=ptxas()):
             return stock(backend, rewritten(ptx), *arguments)
 
     with mock.patch.object(compiler.CUDABackend, "make_cubin", make_cubin):

@@ -8,7 +8,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ntops_quant.runtime.compat import TRITON
 
-barrier = gl.thread_barrier if TRITON == (3, 6) else gl.barrier
+# Gluon has renamed these.
+barrier = gl.thread_barrier if TRITON < (3, 7) else gl.barrier
+load_box = tma.async_copy_global_to_shared if TRITON < (3, 8) else tma.async_load
+_store_box = tma.async_copy_shared_to_global if TRITON < (3, 8) else tma.async_store
+_copy = async_copy.async_copy_global_to_shared if TRITON < (3, 8) else async_copy.async_load
+_view = getattr(gl.shared_memory_descriptor, "_reinterpret" if TRITON < (3, 9) else "reinterpret")
 
 
 @gluon.constexpr_function
@@ -39,7 +44,7 @@ def copies(pointer: gl.tensor, shape: gl.constexpr) -> gl.shared_memory_descript
 @gluon.jit
 def copy(slot: gl.shared_memory_descriptor, pointers: gl.tensor, mask: gl.tensor) -> None:
     """Start a copy, which writes zeros for what is masked."""
-    async_copy.async_copy_global_to_shared(slot, pointers, gl.to_tensor(mask))
+    _copy(slot, pointers, gl.to_tensor(mask))
 
 
 @gluon.jit
@@ -67,14 +72,14 @@ def as_operands(
 ) -> gl.shared_memory_descriptor:
     layout: gl.constexpr = gl.NVMMASharedLayout(128, slots.dtype.primitive_bitwidth, rank=2)
 
-    return slots._reinterpret(slots.dtype, shape, layout)
+    return _view(slots, slots.dtype, shape, layout)
 
 
 @gluon.jit
 def as_vectors(
     slots: gl.shared_memory_descriptor, count: gl.constexpr, size: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    return slots._reinterpret(slots.dtype, [count, size], gl.NVMMASharedLayout(0, 32, rank=1))
+    return _view(slots, slots.dtype, [count, size], gl.NVMMASharedLayout(0, 32, rank=1))
 
 
 @gluon.jit
@@ -167,7 +172,7 @@ def store(
         buffer.store(pieces[i])
         hopper.fence_async_shared()
         barrier()
-        tma.async_copy_shared_to_global(output, [at[0], at[1] + i * width], buffer)
+        _store_box(output, [at[0], at[1] + i * width], buffer)
 
 
 @gluon.jit

@@ -9,6 +9,7 @@ from ntops_quant.runtime.compiler.front import Program, names, parse
 from ntops_quant.runtime.compiler.hopper.boxes import Box, box
 from ntops_quant.runtime.compiler.product_loop import ProductLoop, tile_read
 from ntops_quant.runtime.compiler.tiles import INDEX, LANE, Place
+from ntops_quant.runtime.fallbacks import require
 
 ROWS = 64  # Of one `wgmma`.
 
@@ -39,17 +40,20 @@ class Form(NamedTuple):
     rows: str | None
 
 
-def of(program: Program, groups: int, steps: int) -> Form | None:
+def of(program: Program, groups: int, steps: int) -> Form:
     loop = product_loop.find(program)
-
-    if not (loop and tiles.fits_one_grid(program) and product_loop.is_rowwise(loop, program)):
-        return None
-
     operands = [loop.left, *(term.right for term in loop.terms)]
     scales = [term.factor for term in loop.terms if term.factor]
-
-    if not all(tile_read(operand, program) for operand in operands):
-        return None
+    require(tiles.fits_one_grid(program), "tiles of constant size, on one grid")
+    require(
+        not loop.step and all(tile_read(operand, program) for operand in operands),
+        "operands that are tiles of the parameters, and no other statement in the loop",
+    )
+    require(all(product_loop.keeps_rows(x, program, set()) for x in scales), "elementwise factors")
+    require(
+        product_loop.is_rowwise(loop, program),
+        "an epilogue of assignments that calls only elementwise and `@rowwise` functions",
+    )
 
     def places(nodes: Iterable[ast.AST]) -> list[Place]:
         reads = (read for node in nodes for read in _reads(node, program))
@@ -62,23 +66,27 @@ def of(program: Program, groups: int, steps: int) -> Form | None:
     outputs = [program.tensors[x] for s in loop.epilogue if (x := product_loop.stored(s, program))]
     boxes = [found for right in rights if (found := box(right, 0))]
 
-    # A warpgroup has the registers for two totals of 64 rows.
-    if (
-        len(boxes) < len(rights)
-        or any(hasattr(where.tensor.source, "decode") for where in (left, *rights))
-        or left.tensor.source.other
-        or left.shape[0] != loop.height
-        or {right.shape[1] for right in rights} != {loop.width}
-        or output.shape != (loop.height, loop.width)
-        or any(t is not output.tensor and t.innermost().shape != (loop.height, 1) for t in outputs)
-        or loop.height % (ROWS * groups)
-        or loop.height * len(rights) > 2 * ROWS * groups
-        or loop.width not in (16, 32, 64, 128)
-        or loop.steps % steps
-        or any(tensor.constexpr for tensor in program.tensors.values())
-        or not all(product_loop.keeps_rows(factor, program, set()) for factor in scales)
-    ):
-        return None
+    require(
+        len(boxes) == len(rights)
+        and not any(hasattr(where.tensor.source, "decode") for where in (left, *rights))
+        and not left.tensor.source.other,
+        "operands that are multiplied as stored, with `other=0`, and rectangles as the right ones",
+    )
+    require(
+        left.shape[0] == loop.height
+        and {right.shape[1] for right in rights} == {loop.width}
+        and output.shape == (loop.height, loop.width)
+        and all(t is output.tensor or t.innermost().shape == (loop.height, 1) for t in outputs),
+        "a result of the totals' shape, and only columns as further results",
+    )
+    require(
+        loop.height % (ROWS * groups) == 0
+        and loop.height * len(rights) <= 2 * ROWS * groups
+        and loop.width in (16, 32, 64, 128),
+        f"one or two totals of {ROWS} rows for each warpgroup, and 16, 32, 64 or 128 columns",
+    )
+    require(loop.steps % steps == 0, "a loop that fills whole stages")
+    require(not any(t.constexpr for t in program.tensors.values()), "no `constexpr` tensor")
 
     # By their addresses, since several factors may read one column.
     columns = {(id(p.tensor), *p.offsets): p for p in factors if p.shape == (loop.height, 1)}

@@ -6,7 +6,7 @@ by the threads of four warps with `cp.async`.
 
 from collections.abc import Iterator
 
-from ntops_quant.runtime.compiler.hopper.assembler import READ_ONCE
+from ntops_quant.runtime.compiler.hopper.assembler import EVICT_FIRST
 from ntops_quant.runtime.compiler.hopper.form import Tile
 from ntops_quant.runtime.compiler.hopper.writer import Writer, slab
 from ntops_quant.runtime.compiler.tiles import Part
@@ -21,27 +21,27 @@ class Loading(Writer):
         size += sum(
             self._loop.height * 4 for i in variant.columns if f"column{i}" in variant.by_tma
         )
-        turn = [
+        iteration = [
             "mbarrier.wait(nq_empty_ring.index(nq_stage), nq_phase ^ 1)",
             "nq_ready = nq_full_ring.index(nq_stage)",
             f"mbarrier.expect(nq_ready, {size * self._steps})",
         ]
 
         for step in range(self._steps):
-            turn += (self._at(line, step) for line in self._step(step))
+            iteration += (self._at(line, step) for line in self._step(step))
 
-        turn += ["async_copy.mbarrier_arrive(nq_ready, False)"] * bool(variant.copied)
+        iteration += ["async_copy.mbarrier_arrive(nq_ready, False)"] * bool(variant.copied)
 
         return [
             f"nq_rows: gl.constexpr = gl.BlockedLayout([1, {each}], [4, 8], [4, 1], [1, 0])",
             "nq_line: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])",
-            *self._each_tile(self._if_filled(0, self._each_turn(turn))),
+            *self._each_tile(self._if_filled(0, self._each_stage(iteration))),
         ]
 
     def _step(self, step: int) -> Iterator[str]:
         for i, box in enumerate(self._form.rights):
             if self._variant.schedule.evict_first:
-                yield f"nq_device.assembly({READ_ONCE!r})"
+                yield f"nq_device.assembly({EVICT_FIRST!r})"
 
             yield _by_tma(f"right{i}", box.coordinates(), self._slot(step, 1))
 
@@ -71,6 +71,6 @@ class Loading(Writer):
 
 def _by_tma(name: str, coordinates: str, slot: str) -> str:
     return (
-        f"tma.async_copy_global_to_shared(nq_{name}_source, {coordinates}, nq_ready,"
+        f"nq_device.load_box(nq_{name}_source, {coordinates}, nq_ready,"
         f" nq_{name}_ring.index({slot}))"
     )

@@ -27,20 +27,26 @@ class Multiplying(Writer):
             len(self._sums) == 1 or self._loop.width < 128
         )
         self._early: dict[str, None] = {}  # The epilogue's loads that run before the loop.
-        self._ahead: dict[tuple[str, int], str] = {}  # The loads that run a turn before their use.
+        self._ahead: dict[tuple[str, int], str] = {}  # The loads that run an iteration early.
 
     def lines(self) -> list[str]:
-        turn, width = self._turn(), self._loop.width
+        iteration, width = self._iteration(), self._loop.width
         body = ["nq_product, nq_total0 = nq_zero, nq_zero"]
         body += ["nq_total1 = nq_device.other_zeros(nq_zero, nq_never)"] * (len(self._sums) > 1)
         body += (f"{name}_next = {self._at(*load, '0')}" for load, name in self._ahead.items())
         epilogue = [line for part in self._parts for line in self._epilogue(part)]
-        body += [*(f"_ = {load}" for load in self._early), *self._each_turn(turn), *epilogue]
+
+        # Values that change threads may pass through shared memory, from which each warp must have
+        # read the last tile's. `nq_device.store` begins with a barrier of its own.
+        if "output" not in self._variant.by_tma or not self._is_elementwise():
+            epilogue.insert(0, "nq_device.barrier()")
+
+        body += [*(f"_ = {load}" for load in self._early), *self._each_stage(iteration), *epilogue]
         body = self._if_filled(self._parts[0].first, body)
 
         # A warpgroup without rows only hands the stages back.
         if self._form.filled and self._group:
-            body += ["else:", indented(self._if_filled(0, self._each_turn([_WAIT, _RELEASE])))]
+            body += ["else:", indented(self._if_filled(0, self._each_stage([_WAIT, _RELEASE])))]
 
         instruction, lanes = [16, width, 32 // self._variant.itemsize], [256 // width, width // 8]
 
@@ -53,18 +59,24 @@ class Multiplying(Writer):
             "tma.store_wait(0)",
         ]
 
-    def _turn(self) -> list[str]:
+    def _iteration(self) -> list[str]:
         products = [
             self._product(step, i) for step in range(self._steps) for i in range(len(self._sums))
         ]
-        lines = [f"nq_coming = gl.minimum(nq_turn + 1, {self._turns - 1})"]
+        lines = [f"nq_next = gl.minimum(nq_iteration + 1, {self._iterations - 1})"]
         lines += (f"{name} = {name}_next" for name in self._ahead.values())
-        lines += (
-            f"{name}_next = {self._at(*load, 'nq_coming')}" for load, name in self._ahead.items()
-        )
-        lines += [_WAIT]
+        loads = [f"{x}_next = {self._at(*load, 'nq_next')}" for load, x in self._ahead.items()]
 
-        # A stage's products are all in flight at once if they fit the registers, or else in turn.
+        # `cp.async` writes in the generic proxy, and `wgmma` reads in the async proxy. The fence
+        # between them waits for the warp's loads. So those start right after the first product,
+        # and a barrier of the warp keeps the assembler from moving them down to the next fence.
+        if "left" in self._variant.copied:
+            lines += [_WAIT, "hopper.fence_async_shared()"]
+            products[0][0].extend([*loads, "nq_device.assembly('bar.warp.sync -1;')"])
+        else:
+            lines += [*loads, _WAIT]
+
+        # A stage's products are all in flight at once if they fit the registers, or else singly.
         lines += (line for start, _, _ in products for line in start * self._at_once)
 
         for i, (start, product, addition) in enumerate(products):
@@ -143,3 +155,12 @@ class Multiplying(Writer):
                 lines += [f"nq_device.scatter({value}, nq_zero, {layout}, {address})"]
 
         return lines
+
+    def _is_elementwise(self) -> bool:
+        """Say whether the epilogue calls no device function, and stores only its result."""
+        program, epilogue = self._form.program, self._loop.epilogue
+
+        return sum(bool(product_loop.stored(s, program)) for s in epilogue) == 1 and all(
+            product_loop.keeps_rows(s.value, program, set())  # type: ignore[attr-defined]
+            for s in epilogue
+        )

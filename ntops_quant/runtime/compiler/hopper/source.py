@@ -41,12 +41,10 @@ def write(
 ) -> tuple[str, list[str]]:
     """Return a module with the kernel, and the names of the kernel's parameters."""
     groups = variant.schedule.groups
-    first = ["griddepcontrol.wait;", "griddepcontrol.launch_dependents;"][
-        : 1 + launch_dependents_early
-    ]
+    first = "griddepcontrol.wait;" + " griddepcontrol.launch_dependents;" * launch_dependents_early
     roles = {f"multiply_{i}": Multiplying(form, variant, i).lines() for i in range(groups)}
     roles["load"] = Loading(form, variant).lines()
-    roles = {name: [f"nq_device.assembly({' '.join(first)!r})", *roles[name]] for name in roles}
+    roles = {name: [f"nq_device.assembly({first!r})", *roles[name]] for name in roles}
     roles["multiply_0"][:0] = Fetching(form, variant).lines()
     bodies = {name: hoist(ast.parse("\n".join(lines)).body) for name, lines in roles.items()}
     used = {name for body in bodies.values() for statement in body for name in names(statement)}

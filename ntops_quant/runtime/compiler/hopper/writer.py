@@ -41,7 +41,7 @@ class Writer:
     def __init__(self, form: Form, variant: Variant) -> None:
         self._form, self._variant, self._loop = form, variant, form.loop
         self._groups, self._steps, self._stages, self._band = variant.schedule[:4]
-        self._turns = form.loop.steps // self._steps
+        self._iterations = form.loop.steps // self._steps
 
     def _lowering(self, layout: str, rank: int = 2) -> tiles.Lowering:
         """Return what spells the loads and stores of tiles that the threads hold in `layout`."""
@@ -53,10 +53,10 @@ class Writer:
 
         return tiles.Lowering(self._form.program, self._loop, arange)
 
-    def _each_turn(self, turn: list[str]) -> list[str]:
+    def _each_stage(self, body: list[str]) -> list[str]:
         advance = f"nq_stage, nq_phase = nq_device.advance(nq_stage, nq_phase, {self._stages})"
 
-        return [f"for nq_turn in range({self._turns}):", indented([*turn, advance])]
+        return [f"for nq_iteration in range({self._iterations}):", indented([*body, advance])]
 
     def _each_tile(self, body: list[str]) -> list[str]:
         lines = tiles.indices(self._form.program, "nq_tile", self._band)
@@ -80,5 +80,5 @@ class Writer:
     def _slot(self, step: int, each: int, nth: int = 0) -> str:
         return f"nq_stage * {self._steps * each} + {step * each + nth}"
 
-    def _at(self, text: str, step: int, turn: str = "nq_turn") -> str:
-        return substituted(text, {self._loop.counter: f"{turn} * {self._steps} + {step}"})
+    def _at(self, text: str, step: int, iteration: str = "nq_iteration") -> str:
+        return substituted(text, {self._loop.counter: f"{iteration} * {self._steps} + {step}"})
