@@ -20,7 +20,7 @@ from benchmarks.results import Stored
 
 NO_VLLM = """\
 vLLM is not installed, so this run gives our times and the ceilings, and no speed-ups. To compare,
-run `pip install vllm==0.26.0` in an environment whose Torch may be replaced by 2.11."""
+run `pip install vllm==0.36.0` in an environment whose Torch may be replaced by 2.14."""
 NOT_MEASURED_HERE = "Committed results, not measured on this machine"
 
 
@@ -121,8 +121,9 @@ def _not_yet_timed(chosen: list[Case], stored: Stored) -> list[Case]:
     for suite in {case.suite for case in chosen}:
         for run in stored[suite]:
             same_file = results.stem(run) == results.slug(here["gpu"])
+            later = here | {"method": results.METHODS[suite]}
 
-            if same_file and results.method(run) == results.METHODS[suite]:
+            if same_file and not results.difference(run, later, suite):
                 for name in ("torch", "triton"):
                     if (then := run["versions"].get(name)) != (now := here["versions"][name]):
                         sys.exit(f"--resume needs the results' own {name}, {then}; got {now}.")

@@ -21,6 +21,7 @@ SECTIONS = ("rows", "sweep", "failures")
 SPACED, EAGER, BACK_TO_BACK = "spaced", "eager", "back-to-back"
 METHODS = {"": SPACED, "contest": EAGER, "portable": SPACED}
 KINDS = (*METHODS, "engine", "perplexity")
+_WITHOUT_VLLM = "portable", "perplexity"
 
 Results = dict[str, Any]
 Row = dict[str, Any]
@@ -51,7 +52,10 @@ def method(results: Results) -> str:
 
 
 def title(results: Results) -> str:
-    return f"{results['gpu']} ({method(results)})"
+    """A run that was set aside also names its vLLM, which may be all that tells it apart."""
+    vllm = results["versions"].get("vllm") if "-vllm-" in stem(results) else None
+
+    return f"{results['gpu']} ({method(results)}{f', vLLM {vllm}' if vllm else ''})"
 
 
 def stem(results: Results) -> str:
@@ -96,9 +100,9 @@ def load_or_exit(folder: Path) -> Stored:
         raise SystemExit(f"{error}. Mend it, or move it away.") from None
 
 
-def current(runs: list[Results], kind: str) -> list[Results]:
-    """Leave out the runs of an older method on a GPU that has one of today's."""
-    fresh = [run for run in runs if method(run) == METHODS.get(kind)]
+def current(runs: list[Results]) -> list[Results]:
+    """Leave out the runs that `save` has set aside for a later one on the same GPU."""
+    fresh = [run for run in runs if "file" not in run]
 
     return fresh + [run for run in runs if all(run["gpu"] != other["gpu"] for other in fresh)]
 
@@ -110,22 +114,35 @@ def without(results: Results, ops: Collection[str]) -> Results:
 def save(results: Results, folder: Path, kind: str = "") -> None:
     """Write a run into its GPU's file, where its cases replace their earlier rows and no others.
 
-    A file of another method is renamed first, and stays whole.
+    A file of another method or another vLLM is renamed first, and stays whole.
     """
     path = folder / "results" / kind / f"{slug(results['gpu'])}.json"
     merged = {"format": FORMAT} | results
     merged.pop("file", None)
 
     if path.exists():
-        if method(earlier := load(path)) == method(results):
-            merged |= {name: _merged(earlier, results, name) for name in SECTIONS}
-        else:
-            names = (f"{path.stem}-{slug(method(earlier))}{end}.json" for end in _endings())
+        if apart := difference(earlier := load(path), results, kind):
+            names = (f"{path.stem}-{slug(apart)}{end}.json" for end in _endings())
             path.rename(next(p for p in map(path.with_name, names) if not p.exists()))
+        else:
+            merged |= {name: _merged(earlier, results, name) for name in SECTIONS}
 
     path.parent.mkdir(parents=True, exist_ok=True)
     path.with_suffix(".part").write_text(json.dumps(merged, indent=1) + "\n", encoding="utf-8")
     os.replace(path.with_suffix(".part"), path)
+
+
+def difference(earlier: Results, later: Results, kind: str) -> str | None:
+    """Name what keeps an earlier run's rows from standing under a later one's heading."""
+    if method(earlier) != method(later):
+        return method(earlier)
+
+    then, now = (run["versions"].get("vllm") for run in (earlier, later))
+
+    if then != now and kind not in _WITHOUT_VLLM:
+        return f"vLLM {then}" if then else "without vLLM"
+
+    return None
 
 
 def _endings() -> Iterable[str]:

@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 
 NINETOOTHED = f"ninetoothed=={dependencies.NINETOOTHED}"
-VLLM = "vllm==0.26.0"
+VLLM = "vllm==0.36.0"
 TOOLS = ("numpy", "sympy", "pytest", "hypothesis", "ml_dtypes", "matplotlib")
 
 # `python -m` would put the current folder first, which may have a `benchmarks/` of its own.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import ntops_quant
+from benchmarks.cases.common.fp8_weights import tma_aligned
 from benchmarks.harness.case import Case, Inputs, Rival, Run, Tensors, randn
 from ntops_quant import reference
 
@@ -63,12 +64,10 @@ class Gemm(Case):
 
 
 def _rival(name: str, inputs: Inputs) -> Run:
-    from vllm.utils import deep_gemm
-
     a, b, scale_a, scale_b = inputs.values()
 
     if name == "deepgemm":
-        scale_a = deep_gemm.get_col_major_tma_aligned_tensor(scale_a.contiguous())
+        scale_a = tma_aligned(scale_a)
     elif name == "vllm_triton":
         scale_a = scale_a.contiguous()
 

@@ -10,7 +10,7 @@ import functools
 import torch
 
 import ntops_quant
-from benchmarks.cases.common.fp8_weights import BLOCK, projection
+from benchmarks.cases.common.fp8_weights import BLOCK, projection, tma_aligned
 from benchmarks.harness.case import Case, Inputs, Rival, Run, Tensors, randn
 from ntops_quant import reference
 
@@ -77,17 +77,19 @@ class Fp8Experts(Case):
         from vllm.model_executor.layers.fused_moe.deep_gemm_utils import deepgemm_moe_permute
         from vllm.utils import deep_gemm
 
-        a, scale_a, experts, places, alignment = deepgemm_moe_permute(
-            inputs["tokens"], inputs["scales"], inputs["ids"], self.experts, None, None
+        # On Hopper, vLLM gives it each expert's last row, so that it skips the unused blocks.
+        layout = {"use_psum_layout": True}
+        a, scale_a, ends, places, alignment = deepgemm_moe_permute(
+            inputs["tokens"], inputs["scales"], inputs["ids"], self.experts, None, None, **layout
         )
-        left = a, deep_gemm.get_col_major_tma_aligned_tensor(scale_a)
+        left = a, tma_aligned(scale_a)
         right = inputs["b"], inputs["scale_b"]
 
         def call() -> torch.Tensor:
             y = a.new_empty((len(a), self.n), dtype=torch.bfloat16)
 
             with deep_gemm.mk_alignment_scope(alignment):
-                deep_gemm.m_grouped_fp8_gemm_nt_contiguous(left, right, y, experts)
+                deep_gemm.m_grouped_fp8_gemm_nt_contiguous(left, right, y, ends, **layout)
 
             return y
 

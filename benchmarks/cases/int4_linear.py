@@ -82,14 +82,16 @@ class Int4Linear(Case):
 
         x, (packed, scales) = inputs["x"], inputs["weight"].marlin
         none, locks = packed.new_empty(0), marlin_utils.marlin_make_workspace_new(x.device)
-        weight = packed, scales, none, none, none, locks, scalar_types.uint4b8, self.n, self.k
+        weight = packed, scales, none, locks, scalar_types.uint4b8, self.n, self.k
 
-        return Run(lambda: marlin_utils.apply_gptq_marlin_linear(x, *weight, True))
+        return Run(lambda: marlin_utils.apply_gptq_marlin_linear(x, *weight))
 
 
 _WEIGHTS = (28672, 4096), (4096, 14336)
 CASES = (
     *(Int4Linear(m, *sizes) for sizes in _WEIGHTS for m in (1, 16, 128, 1024, 8192)),
     *(Int4Linear(m, *sizes, headline=False) for sizes in _WEIGHTS for m in (4, 48, 384)),
+    *(Int4Linear(m, 10240, 5120, headline=False) for m in (300, 3000)),
+    Int4Linear(90, 6144, 4096, headline=False),
 )
 SMALL = (Int4Linear(3, 48, 256),)

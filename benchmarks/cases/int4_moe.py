@@ -74,5 +74,6 @@ CASES = (
     *(Int4Moe(tokens, *_KIMI) for tokens in (1, 16, 128, 1024, 8192)),
     *(Int4Moe(tokens, *_KIMI, headline=False) for tokens in (4, 384, 3000)),
     *(Int4Moe(tokens, *_KIMI, skewed=True, headline=False) for tokens in (128, 2048)),
+    Int4Moe(700, 128, 2048, 768, 8, headline=False),
 )
 SMALL = (Int4Moe(3, 4, 64, 32, 2),)

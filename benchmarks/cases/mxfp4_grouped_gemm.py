@@ -112,7 +112,7 @@ class Experts(Case):
         n, rows = self.n + -self.n % 256, self.tokens * self.top
         block = next((size for size in (8, 16, 32, 48) if rows / self.experts / size < 0.9), 64)
         routes, experts, count = moe_align_block_size(inputs["ids"].int(), block, self.experts)
-        unused = ("b_bias", "a_scales", "global_scale", "b_qzeros", "g_idx", "perm")
+        unused = ("b_bias", "global_scale", "b_qzeros")
         gemm = functools.partial(
             ops.moe_wna16_marlin_gemm,
             **dict.fromkeys(unused),
@@ -130,7 +130,6 @@ class Experts(Case):
             size_m=self.tokens,
             size_n=n,
             size_k=x.shape[1],
-            is_k_full=True,
             use_atomic_add=False,
             use_fp32_reduce=True,
             is_zp_float=False,

@@ -123,5 +123,6 @@ CASES = (
     *(Moe(tokens, 128) for tokens in (1, 16, 128, 1024, 8192)),
     # gpt-oss-120b on one of four GPUs.
     *(Moe(tokens, 128, inner=736, headline=False) for tokens in (1, 16, 128, 1024, 8192)),
+    Moe(600, 64, 2048, 1024, top=8, headline=False),
 )
 SMALL = (Moe(3, 4, 64, 32, top=2), Moe(12, 4, 64, 32, top=2, skewed=True))

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import options, report, results
 from benchmarks.engine import crowd, side
-from benchmarks.engine.models import MODELS
+from benchmarks.engine.models import MODELS, Model
 from benchmarks.harness import machine
 from benchmarks.harness.worker import Worker, WorkerError
 
@@ -124,14 +124,23 @@ def _compare(name: str, workers: dict[str, Worker], logs: Path) -> dict[str, Any
         agreement["wrong"] = _distance(workers["ours"].call(side.score, sequences), scores)
 
     row = {"op": name, "layers": model.layers, "agreement": agreement, "workloads": workloads}
+    row["untimed"] = _untimed(model)
     print(row, flush=True)
 
     if seen["stock"] or not seen["ours"] >= set(model.kernels):
         raise WorkerError(f"expected {model.kernels} on our side alone; got {seen}")
 
-    _check(agreement)
+    _check(agreement, model.allowance)
 
     return row
+
+
+def _untimed(model: Model) -> dict[str, str]:
+    """Return the kernels that stock would pick and lacks, and where it would pick them."""
+    if "weight_block_size" not in model.quantization or importlib.util.find_spec("flashinfer"):
+        return {}
+
+    return {"flashinfer": "for FP8 linear layers below 32 rows"}
 
 
 def _distance(got: list[list[float]], want: list[list[float]]) -> float:
@@ -140,12 +149,14 @@ def _distance(got: list[list[float]], want: list[list[float]]) -> float:
     return round(float(gaps.abs().mean()), 4)
 
 
-def _check(agreement: dict[str, float]) -> None:
+def _check(agreement: dict[str, float], allowance: float) -> None:
     # Stock vLLM's decode and prefill disagree too: they round apart, and some routes then flip.
-    if not all(agreement[key] <= 2 * agreement["stock"] + 0.02 for key in ("prefill", "decode")):
+    bound = 2 * agreement["stock"] + allowance
+
+    if not all(agreement[key] <= bound for key in ("prefill", "decode")):
         raise WorkerError(f"the log-probabilities disagree: {agreement}")
 
-    if "wrong" in agreement and not agreement["wrong"] > 3 * agreement["prefill"]:
+    if "wrong" in agreement and not agreement["wrong"] > max(bound, 2 * agreement["prefill"]):
         raise WorkerError(f"the wrong experts agree nearly as well: {agreement}")
 
 

@@ -31,7 +31,7 @@ _DEEPSEEK_ROPE = {
 }
 _DEEPSEEK = {"max_position_embeddings": 163840, "rope_parameters": _DEEPSEEK_ROPE}
 _QWEN3_30B = {"head_dim": 128, "norm_topk_prob": True}
-_FP8_KERNELS = "fp8_block_gemm", "fp8_quant_per_group"
+_FP8_KERNELS = ("fp8_block_gemm",)  # The cast before it may be vLLM's, fused into a norm.
 _FP8_EXPERTS = "fp8_gated_gemm", "fp8_grouped_gemm", "sort_routes", "sum_routes"
 _WRITE_THE_RESIDUAL = "o_proj", "out_proj", "down_proj", "w2_"
 
@@ -53,6 +53,15 @@ class Model(NamedTuple):
     @property
     def layers(self) -> int:
         return self.changes["num_hidden_layers"]
+
+    @property
+    def allowance(self) -> float:
+        """How far log-probabilities may lie from stock's, beyond what stock's own two paths show.
+
+        A last bit that differs can move an FP8 activation by a whole step, which stock's decode
+        and prefill hardly show where they run the same kernels.
+        """
+        return 0.03 if "fp8_block_gemm" in self.kernels else 0.02
 
     def write_config(self, folder: Path) -> None:
         import transformers
@@ -212,13 +221,16 @@ def _values(name: str, like: torch.Tensor, gain: float) -> torch.Tensor:
     noise = torch.randn(like.shape, device=like.device)
 
     if like.dtype == torch.float8_e4m3fn:
-        return noise * 64
+        return (noise * 64).clamp(-448, 448)
+
+    # Stock vLLM quantizes FP8 blocks again, to scales that are powers of two, and the plugin does
+    # not. With such scales to begin with, both engines hold the same values.
+    if name.endswith("scale_inv"):
+        return (gain * (1 + noise.tanh() / 2) / (64 * math.sqrt(128 * width))).log2().round().exp2()
 
     # One scale for 128 columns. Uniform INT4 codes have an RMS of 4.6.
-    if name.endswith(("scale_inv", "_scales")):
-        codes = 64 if name.endswith("scale_inv") else 4.6
-
-        return gain * (1 + noise.tanh() / 2) / (codes * math.sqrt(128 * width))
+    if name.endswith("_scales"):
+        return gain * (1 + noise.tanh() / 2) / (4.6 * math.sqrt(128 * width))
 
     if "norm" in name:
         return like + noise / 10

@@ -62,6 +62,9 @@ class Case(abc.ABC):
     arithmetic: ClassVar[str | None] = None  # The matrix ceiling that applies: "bf16" or "fp8".
     suite: ClassVar[str] = ""  # Its folder under `results/`, which also decides the method.
 
+    # Rivals that cannot be run here at all, each with the setting in which vLLM picks it.
+    untimed: ClassVar[tuple[tuple[str, str], ...]] = ()
+
     # Each of our values is within `rtol` of its own size plus `atol` of the result's RMS.
     rtol: ClassVar[float] = 2**-7
     atol: ClassVar[float] = 2**-12

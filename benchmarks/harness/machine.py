@@ -58,7 +58,7 @@ def _read() -> float:
     # A copy inside a graph falls well short of what a read reaches.
     data = torch.rand(2**28, device=timing.DEVICE)
 
-    return data.nbytes / _seconds(data.amax)
+    return data.nbytes / _seconds(data.amax, sustained=False)
 
 
 def _bf16_product() -> float:
@@ -78,8 +78,8 @@ def _matrices(dtype: torch.dtype) -> torch.Tensor:
     return torch.randn(2, _SIDE, _SIDE, dtype=torch.bfloat16, device=timing.DEVICE).to(dtype)
 
 
-def _seconds(call: timing.Call) -> float:
-    return timing.device_us({"": timing.Graph([call])})[""].median * 1e-6
+def _seconds(call: timing.Call, sustained: bool = True) -> float:
+    return timing.device_us({"": timing.Graph([call])}, sustained)[""].median * 1e-6
 
 
 CEILINGS = {

@@ -17,6 +17,9 @@ _MOST_SETS = 128  # ...unless it takes more than this many.
 # A graph needs fewer than `timing.LEAST_CALLS` calls if so many take this long at Hopper's rates.
 _REPLAY_SECONDS, _BYTES_PER_SECOND, _FLOPS_PER_SECOND = 2e-3, 3e12, 1e15
 
+# From so many operations on, a case is a prefill's, and is timed under sustained load.
+_LARGE_FLOPS = 2e11
+
 # Rivals round in their own ways, so they are held only to this relative error in norm.
 _RIVAL_ERROR = 0.04
 
@@ -88,9 +91,10 @@ class Measurement:
     def row(self) -> dict[str, Any]:
         """Time the sides in turns, and return the case's row of the results."""
         case, calls = self._case, {name: rival.calls for name, rival in self._case.rivals().items()}
+        sustained = self._spaced and case.flops >= _LARGE_FLOPS
 
         if self._spaced:
-            times, eager = timing.device_us(self._graphs), self._eager
+            times, eager = timing.device_us(self._graphs, sustained), self._eager
         else:
             times = timing.contest_us(self._calls | {"add_": timing.spacer()})
             eager = {name: t.median for name, t in times.items()}
@@ -114,6 +118,8 @@ class Measurement:
             "flops": case.flops,
             "arithmetic": case.arithmetic,
             "cold": self._spaced and self._bytes * len(self._sets) >= 2 * timing.l2_bytes(),
+            "sustained_ms": timing.SUSTAINED_MS * sustained,
+            "untimed": dict(case.untimed),
         }
 
     def ablated(self, name: str) -> float:

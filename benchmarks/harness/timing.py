@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import math
 import random
 import statistics
 import time
@@ -17,12 +18,15 @@ DEVICE = torch.device("cuda")
 LEAST_CALLS = 12  # In one graph, so that the cost of starting it hardly counts.
 _ROUNDS = 11
 
+# A prefill holds the GPU at its power limit, which takes far longer to reach than one replay.
+SUSTAINED_MS, _SUSTAINED_ROUNDS = 200, 3
+
 # The contest's protocol.
 _CONTEST_WARM_UP, _CONTEST_ROUNDS, _CONTEST_CALLS = 50, 9, 500
 
 
 class Time(NamedTuple):
-    """Microseconds a call: the median round, and the second fastest and second slowest."""
+    """Microseconds a call: the median round, and the spread of the rounds."""
 
     median: float
     low: float
@@ -61,21 +65,27 @@ class Graph:
         self._graph.replay()
         torch.cuda.synchronize()
 
-    def replay_us(self) -> float:
-        """Return the time of one call and the plain kernel after it."""
+    def replay_us(self, replays: int = 1) -> float:
+        """Return the time of one call and the plain kernel after it, from twice so many replays."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
         # A side that lets L2 drop its own lines first would go on finding the last side's there.
         _other_data().sum()
 
-        # The first replay keeps the GPU busy while the host queues the timed one.
-        self._graph.replay()
-        start.record()
-        self._graph.replay()
-        end.record()
+        # The first half lets the clock settle, and keeps the GPU busy while the rest is queued.
+        for event in (start, end):
+            for _ in range(replays):
+                self._graph.replay()
+
+            event.record()
+
         end.synchronize()
 
-        return start.elapsed_time(end) * 1e3 / self._count
+        return start.elapsed_time(end) * 1e3 / (replays * self._count)
+
+    def replays_in(self, ms: float) -> int:
+        """Return the `replays` for which a turn lasts so long."""
+        return math.ceil(ms * 1e3 / (2 * self._count * self.replay_us()))
 
 
 @contextlib.contextmanager
@@ -115,20 +125,23 @@ def _spacers_alone() -> Graph:
     return Graph([lambda: None], least=128)
 
 
-def device_us(graphs: Mapping[str, Graph]) -> dict[str, Time]:
+def device_us(graphs: Mapping[str, Graph], sustained: bool = False) -> dict[str, Time]:
     """Time the graphs in turns, so that a drifting clock or temperature meets them all alike.
 
     Each round has its own order: at the power limit, the clock depends on the load just before.
     The plain kernel is timed alone in the same rounds, and its time is taken off.
+    `sustained` takes a few long turns in place of many short ones.
     """
     every, chance = (_spacers_alone(), *graphs.values()), random.Random(0)
+    replays = {graph: graph.replays_in(SUSTAINED_MS) for graph in graphs.values() if sustained}
 
     def one_round() -> list[float]:
-        times = {graph: graph.replay_us() for graph in chance.sample(every, len(every))}
+        order = chance.sample(every, len(every))
+        times = {graph: graph.replay_us(replays.get(graph, 1)) for graph in order}
 
         return [times[graph] for graph in every]
 
-    rounds = [one_round() for _ in range(_ROUNDS)]
+    rounds = [one_round() for _ in range(_SUSTAINED_ROUNDS if sustained else _ROUNDS)]
     gap = statistics.median(times[0] for times in rounds)
 
     return _summaries(graphs, ([us - gap for us in times[1:]] for times in rounds))
@@ -150,10 +163,14 @@ def contest_us(calls: Mapping[str, Call]) -> dict[str, Time]:
 def _summaries(names: Iterable[str], rounds: Iterable[list[float]]) -> dict[str, Time]:
     samples = map(sorted, zip(*rounds, strict=True))
 
-    return {
-        name: Time(statistics.median(times), times[1], times[-2])
-        for name, times in zip(names, samples, strict=True)
-    }
+    return {name: _summary(times) for name, times in zip(names, samples, strict=True)}
+
+
+def _summary(times: list[float]) -> Time:
+    """The spread leaves out the fastest and the slowest round, if there are five or more."""
+    kept = times[1:-1] if len(times) >= 5 else times
+
+    return Time(statistics.median(times), kept[0], kept[-1])
 
 
 def eager_us(call: Call) -> float:

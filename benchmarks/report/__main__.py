@@ -40,7 +40,7 @@ if __name__ == "__main__":
 
     for found in added.values():
         for kind, runs in found.items():
-            for run in results.current(runs, kind):
+            for run in results.current(runs):
                 results.save(run if kind else results.without(run, chosen.keep), folder, kind)
 
     report.write_folder(folder)

@@ -19,8 +19,8 @@ _WORST_LOSSES = 3
 
 
 def refreshed(page: Path, stored: Stored) -> str:
-    """Where a GPU also has a run of today's method, its older ones are left to `results.md`."""
-    stored = {kind: data.current(runs, kind) for kind, runs in stored.items()}
+    """The runs that a later one has replaced are left to `results.md`."""
+    stored = {kind: data.current(runs) for kind, runs in stored.items()}
 
     def rewrite(block: re.Match[str]) -> str:
         text = "\n\n".join(filter(None, _parts(block[2], block[3].split(), stored)))

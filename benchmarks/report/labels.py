@@ -12,6 +12,7 @@ _RIVALS = {
     "deepgemm": "DeepGEMM",
     "cutlass": "CUTLASS",
     "flashinfer": "FlashInfer",
+    "flashinfer_cutlass": "FlashInfer CUTLASS",
     "inductor": "Inductor",
     "vllm": "vLLM",
     "vllm_triton": "vLLM Triton",
@@ -40,9 +41,16 @@ _SHAPES = {
     "7168x2048": "DeepSeek-V3 shared down",
     "18432x7168": "DeepSeek-V3 MLP gate",
     "7168x18432": "DeepSeek-V3 MLP down",
+    "64x2048x1408": "DeepSeek-V2-Lite",
+    "10240x5120": "Qwen3-32B qkv",
+    "6144x4096": "Llama-3-8B qkv",
     "5120x6400": "Qwen3-32B TP4 down",
     "28672x4096": "Llama-3-8B gate/up",
     "4096x14336": "Llama-3-8B down",
+}
+_SETTINGS = {
+    "under expert parallelism": "在专家并行时",
+    "for FP8 linear layers below 32 rows": "对少于 32 行的 FP8 线性层",
 }
 _HEADS = {"128": "DeepSeek-V3", "16": "DeepSeek-V3 TP8"}
 _NORMS = {"128": "Qwen3-Next", "8192": "Mamba2"}
@@ -55,6 +63,13 @@ def rival(name: str) -> str:
 
 def rivals(names: list[str]) -> str:
     return ", ".join(map(rival, names))
+
+
+def untimed(name: str, setting: str) -> str:
+    """Name a rival that did not run, and the setting in which vLLM picks it."""
+    chinese = _SETTINGS.get(setting, f" {setting} ")
+
+    return say(f"{rival(name)}, which vLLM picks {setting}", f"{rival(name)}（vLLM {chinese}选用）")
 
 
 def model(op: str, shape: str) -> str:

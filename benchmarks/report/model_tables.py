@@ -64,6 +64,11 @@ def _engine(run: Results) -> list[str]:
         tables.figure(run, "engine") * bool(speeds),
         _THROUGHPUT,
         table(["model", "workload", *sides], speeds),
+        "\n".join(
+            f"- For {row['op']}, stock ran without {names}."
+            for row in results.timed_models(run)
+            if (names := summaries.without(run, row)) != "-"
+        ),
         _AGREEMENT,
         table(["log-probabilities", *distances], agreements),
         table(["model", "workload", "our kernels in the profile, by share of GPU time"], profiles),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from benchmarks import results as data
 from benchmarks.report import labels
 from benchmarks.report.language import say
-from benchmarks.report.markdown import table
+from benchmarks.report.markdown import filled, table
 from benchmarks.results import Results, Row
 
 
@@ -71,6 +71,11 @@ def basis(run: Results, ops: Sequence[str]) -> str:
             )
         )
 
+    for untimed in dict.fromkeys(pair for row in rows for pair in row.get("untimed", {}).items()):
+        where = _names([row["op"] for row in rows if untimed in row.get("untimed", {}).items()])
+        name = labels.untimed(*untimed)
+        notes.append(say(f"Not timed beside {where}: {name}.", f"{where} 未与 {name}对比。"))
+
     if failed := [row["op"] for row in run["failures"] if row["op"] in ops]:
         notes.append(
             say(
@@ -127,6 +132,7 @@ def engine(run: Results) -> str:
                 f"**{_range(list(ours.values()))}**",
                 min(ours, key=ours.__getitem__),
                 _range(list(control.values())),
+                without(run, row),
                 f"`{(run | row)['commit']}`",
             ]
         )
@@ -137,12 +143,21 @@ def engine(run: Results) -> str:
         say("tokens/s over stock vLLM", "吞吐量（相对原版 vLLM）"),
         say("worst workload", "最差的负载"),
         say("a second stock engine (noise)", "另一个原版引擎（噪声）"),
+        say("stock ran without", "原版缺少"),
         say("commit", "提交"),
     ]
     notes = [software(run)]
     notes += (say(f"{r['op']} failed.", f"{r['op']} 运行失败。") for r in run["failures"])
 
-    return table(header, lines) + "\n\n" + "\n".join(f"- {note}" for note in notes)
+    return table(*filled(header, lines)) + "\n\n" + "\n".join(f"- {note}" for note in notes)
+
+
+def without(run: Results, row: Row) -> str:
+    """Name the kernels that a model's stock engine would have picked, had they been installed."""
+    if "untimed" not in row:
+        return "-" if run["versions"].get("flashinfer") else labels.rival("flashinfer")
+
+    return "; ".join(labels.untimed(*pair) for pair in row["untimed"].items()) or "-"
 
 
 def score(suite: str, rows: Sequence[Row], rival: str) -> str:

@@ -10,9 +10,10 @@ from benchmarks.results import Results, Row
 _LEGEND = """\
 Times are microseconds a call, the median of CUDA-graph replays. A speed-up is the rival's time over
 ours, so below 1 we lose. "Ceiling" is the share of the read bandwidth or the cuBLAS rate, whichever
-binds. "Eager" is the time of a call from Python. "Error" is relative, in norm, against the
-reference. The weights and inputs are random. A case marked * is too small for its inputs to leave
-the L2 cache."""
+binds. That rate is no bound: cuBLAS runs at the power limit, so a shorter case at a higher clock,
+or a faster kernel, can pass 100%. "Eager" is the time of a call from Python. "Error" is relative,
+in norm, against the reference. The weights and inputs are random. A case marked * is too small for
+its inputs to leave the L2 cache, and one marked † was timed under sustained load."""
 METHODS = {
     data.SPACED: "a plain kernel follows each call, as in a model, and its time is taken off",
     data.BACK_TO_BACK: "no kernel runs between the calls, which flatters our small cases",
@@ -50,7 +51,10 @@ def failures(run: Results) -> list[str]:
 def method(run: Results) -> str:
     name = data.method(run)
 
-    return f"Method: {name}" + (f"; {METHODS[name]}." if name in METHODS else ".")
+    turn = max((row.get("sustained_ms", 0) for row in run["rows"] + run["sweep"]), default=0)
+    sustained = f" Large cases run under sustained load, in turns of {turn} ms." * bool(turn)
+
+    return f"Method: {name}" + (f"; {METHODS[name]}." if name in METHODS else ".") + sustained
 
 
 def overview(runs: Sequence[Results]) -> str:
@@ -163,7 +167,7 @@ def _cases(rows: list[Row]) -> str:
     lines = [
         [
             labels.case(row),
-            row["case"] if row["cold"] else row["case"] + " *",
+            row["case"] + " *" * (not row["cold"]) + " †" * bool(row.get("sustained_ms")),
             *time_cells(row, rivals),
             " / ".join(f"{row['eager_us'][s]:.0f}" if s in row["eager_us"] else "-" for s in sides),
             " / ".join(f"{row['error'][s]:.3g}" if s in row["error"] else "-" for s in sides),

@@ -16,6 +16,8 @@ from benchmarks.engine import __main__ as engine
 from benchmarks.engine import crowd, models, side
 from benchmarks.harness import machine
 from benchmarks.harness.worker import Worker
+from benchmarks.report import summaries
+from ntops_quant import reference
 from ntops_quant.integrations.vllm import BY_DEFAULT, words
 
 
@@ -97,6 +99,35 @@ def test_a_later_run_keeps_the_other_models_with_their_commit(tmp_path, monkeypa
     assert "INT4, 8 layers | 0.000 | 0.000 | 0.000 | 0.500 | 1.414 | `first` |" in text
     assert "48 layers | 0.000 | 0.000 | 0.000 | 0.500 | 1.414 | `second` |" in text
     assert text.count("| 2.000x |  | 2.000x |") == 4
+
+
+@pytest.mark.usefixtures("plugin")
+def test_what_stock_lacked_stands_beside_the_figure(tmp_path, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "flashinfer")
+    monkeypatch.setattr(sys, "argv", [*sys.argv, "--model=gpt-oss-20b"])
+
+    assert engine.main() == 0
+
+    gpt_oss, qwen = summaries.engine(results.load_all(tmp_path, "engine")[0]).splitlines()[2:4]
+
+    assert "FlashInfer, which vLLM picks for FP8 linear" in qwen and "FlashInfer" not in gpt_oss
+
+
+def test_quantizing_the_blocks_again_to_powers_of_two_keeps_their_values():
+    layer = torch.nn.Module()
+    shapes = {"weight": ((512, 512), torch.float8_e4m3fn), "weight_scale_inv": ((4, 4), None)}
+
+    for name, (shape, dtype) in shapes.items():
+        setattr(layer, name, torch.nn.Parameter(torch.empty(shape, dtype=dtype), False))
+
+    def values(codes, scales):
+        return reference.fp8_dequant(codes, scales, block=(128, 128), out_dtype=torch.float32)
+
+    models.fill(layer)
+    seeded = values(layer.weight, layer.weight_scale_inv)
+
+    assert torch.equal(values(*reference.fp8_quant_per_block(seeded, pow2_scale=True)), seeded)
+    assert len(layer.weight_scale_inv.unique()) > 1
 
 
 def test_the_int4_model_has_its_experts_served():

@@ -88,7 +88,12 @@ def test_the_index_and_the_reports_leave_nothing_out():
 def test_the_summary_names_the_worst_of_all_cases_and_what_is_left_out():
     op, eager = "fp8_linear", {"ours": 60, "marlin": 30}
     found = run(
-        [row(op, "1x7168x16384", 5, eager_us=eager), row(op, "16x7168x16384", 20)],
+        [
+            row(op, "1x7168x16384", 5, eager_us=eager),
+            row(
+                op, "16x7168x16384", 20, untimed={"flashinfer_cutlass": "under expert parallelism"}
+            ),
+        ],
         [
             row(op, "4096x32768x512", 25, missing={"deepgemm": "no nvcc"}),
             row(op, "1x7168x16384, batch-invariant", 50),
@@ -101,6 +106,7 @@ def test_the_summary_names_the_worst_of_all_cases_and_what_is_left_out():
         "| **2.00x** (2) | 0.80x Marlin: DeepSeek-V3 kv_b, 4096 tokens | 1 / 3 | 0.50x |"
     )
     assert "DeepGEMM is missing from 1 of the cases of `fp8_linear`" in notes
+    assert "Not timed beside `fp8_linear`: FlashInfer CUTLASS, which vLLM picks under" in notes
     assert "Our side failed on 1 of the cases of `fp8_linear`" in notes
     assert "0.40x Marlin: DeepSeek-V3 o_proj, 1 token, batch-invariant" in notes
     assert "Not measured: `fp8_moe`" in notes

@@ -65,10 +65,32 @@ def test_every_side_is_spaced_and_the_plain_kernel_is_taken_off(gpu, tmp_path, c
 def test_no_side_always_follows_the_same_one(gpu, monkeypatch):
     graphs = {str(us): timing.Graph([lambda us=us: gpu.spend(us)]) for us in (1, 2, 3)}
     turns, replay = [], timing.Graph.replay_us
-    monkeypatch.setattr(timing.Graph, "replay_us", lambda self: turns.append(self) or replay(self))
+    monkeypatch.setattr(timing.Graph, "replay_us", lambda g, n: turns.append(g) or replay(g, n))
 
     assert [time.median for time in timing.device_us(graphs).values()] == [1, 2, 3]
     assert set(itertools.pairwise(turns)) >= set(itertools.permutations(graphs.values(), 2))
+
+
+def test_a_large_case_is_timed_at_the_clock_that_a_long_load_leaves(gpu, tmp_path, monkeypatch):
+    def replay(graph):
+        """This GPU falls to half its speed 50 ms into a turn."""
+        gpu.now += graph.us * (1 + (gpu.now - turns[-1] > 50_000))
+
+    turns = [float("inf")]
+    monkeypatch.setattr(pretend.Graph, "replay", replay)
+    monkeypatch.setattr(timing, "_other_data", lambda: turns.append(gpu.now) or torch.zeros(1))
+    monkeypatch.setattr(pretend.Toy, "flops", property(lambda case: case.size * 10**9))
+    monkeypatch.setattr(evaluate, "cases", lambda *_: [pretend.Toy(100), pretend.Toy(2000)])
+
+    assert run(tmp_path, report=True) == 0
+
+    small, large = rows(tmp_path).values()
+
+    assert (small["us"], small["sustained_ms"]) == (100, 0)
+    assert (large["us"], large["rivals"]["plain"]) == pytest.approx((4000, 8000), abs=2)
+    assert large["sustained_ms"] == 200
+    assert results.load_all(tmp_path)[0]["method"] == "spaced"
+    assert "| 2000 * † |" in (tmp_path / "results.md").read_text()
 
 
 def test_each_turn_first_reads_more_than_l2_holds(gpu, monkeypatch):
@@ -262,6 +284,19 @@ def test_a_file_of_another_method_is_kept_whole_and_apart(gpu, tmp_path):
 
     assert "## Toy GPU (spaced)" in page and "## Toy GPU (back-to-back)" in page
     assert (tmp_path / "figures/int4_quant-toy-gpu-back-to-back.png").exists()
+
+
+def test_rows_against_another_vllm_are_kept_whole_and_apart(gpu, tmp_path, monkeypatch):
+    for version, arguments in ("0.26.0", []), ("0.36.0", ["--resume", "--case=toy 10"]):
+        monkeypatch.setattr(machine, "_version", lambda name, v=version: v * (name == "vllm"))
+
+        assert run(tmp_path, *arguments) == 0
+
+    new, old = runs = results.load_all(tmp_path)
+
+    assert [row["case"] for row in new["rows"] + new["sweep"]] == ["10"]
+    assert (len(old["rows"]), results.title(old)) == (2, "Toy GPU (spaced, vLLM 0.26.0)")
+    assert results.current(runs) == [new]
 
 
 @pytest.mark.gpu

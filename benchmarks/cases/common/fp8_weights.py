@@ -28,3 +28,10 @@ def projection(experts: int, n: int, k: int, device: torch.device) -> Projection
         some.copy_(torch.randn(some.shape, dtype=torch.bfloat16, **options))
 
     return Projection(codes, (torch.rand(experts, n // 128, k // 128, **options) + 0.5) / k**0.5)
+
+
+def tma_aligned(scales: torch.Tensor) -> torch.Tensor:
+    """Lay activation scales out as DeepGEMM reads them: column-major, in columns of 16 bytes."""
+    rows = len(scales)
+
+    return scales.new_empty_strided(scales.shape, (1, rows + -rows % 4)).copy_(scales)

@@ -1,6 +1,6 @@
-"""Humming 0.1.20 on 4-bit weights, called as vLLM 0.35 calls it.
+"""Humming 0.1.20 on 4-bit weights, called as vLLM 0.36 calls it.
 
-The sort and the weighted sum are the installed vLLM's kernels. Only the rows of Humming's tuning
+The sort and the weighted sum are vLLM's kernels. Only the rows of Humming's tuning
 table that a case reaches are compiled.
 """
 

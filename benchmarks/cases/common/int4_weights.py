@@ -65,10 +65,9 @@ class Projection:
             if experts
             else (ops.gptq_marlin_repack, marlin_utils.marlin_permute_scales)
         )
-        no_order = self.words.new_empty((*experts, 0))
 
         return (
-            repack(self.words.mT.contiguous(), no_order, k, n, 4),
+            repack(self.words.mT.contiguous(), k, n, 4),
             permute(self.scales.mT.contiguous(), k, n, self.group),
         )
 
