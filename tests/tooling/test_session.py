@@ -90,7 +90,7 @@ def test_a_large_case_is_timed_at_the_clock_that_a_long_load_leaves(gpu, tmp_pat
     assert (large["us"], large["rivals"]["plain"]) == pytest.approx((4000, 8000), abs=2)
     assert large["sustained_ms"] == 200
     assert results.load_all(tmp_path)[0]["method"] == "spaced"
-    assert "| 2000 * † |" in (tmp_path / "results.md").read_text()
+    assert "| 2000 † |" in (tmp_path / "results.md").read_text()
 
 
 def test_each_turn_first_reads_more_than_l2_holds(gpu, monkeypatch):
