@@ -5,10 +5,10 @@ import hypothesis
 import pytest
 import torch
 
-from ntops_quant import runtime
+from ntops_quant import runtime, tuning
 from ntops_quant.runtime.dispatch import recording
 from ntops_quant.runtime.target import HOPPER
-from tests import launchers
+from tests import launchers, memos
 
 # Each example builds a kernel, so there are few; `--hypothesis-profile=thorough` runs more.
 hypothesis.settings.register_profile(
@@ -26,6 +26,9 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_collection_finish():
+    if not torch.cuda.is_available():
+        memos.install()
+
     # The interpreter makes many short-lived objects, and each collection would scan all of Torch's.
     gc.freeze()
     gc.set_threshold(50_000)
@@ -67,6 +70,20 @@ def both_paths(request, monkeypatch):
     """Run a test on the device's own path, and on its twin without Hopper's features."""
     if request.param == "portable":
         monkeypatch.setenv("NTOPS_QUANT_PORTABLE", "1")
+
+
+@pytest.fixture
+def tall_tiles(monkeypatch):
+    """Give a cast fewer programs on the CPU, where a program's size hardly changes its time."""
+    rule = tuning.cast
+
+    def taller(*sizes):
+        tiles = rule(*sizes)
+
+        return tiles._replace(block=max(tiles.block, 2**15 // tiles.chunk))
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(tuning, "cast", taller)
 
 
 @pytest.fixture

@@ -50,6 +50,7 @@ def test_every_code_survives():
     assert_same_bits(round_trip(values), values)
 
 
+@pytest.mark.usefixtures("tall_tiles")
 def test_normal_ties_go_to_even_and_their_neighbours_to_the_nearest():
     normal = GRID[64:].float()
     low, high = normal[:-1], normal[1:]
@@ -60,6 +61,7 @@ def test_normal_ties_go_to_even_and_their_neighbours_to_the_nearest():
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.usefixtures("tall_tiles")
 def test_every_input(dtype):
     x = every_finite_value(dtype)
     assert_matches_reference("e5m6_encode", x.view(128, 512))

@@ -31,6 +31,7 @@ def scalar(value, dtype=F32):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.usefixtures("tall_tiles")
 def test_every_input(dtype):
     check("fake_quant", every_value(dtype), scalar(0.37), scalar(3, torch.int32), qmin=0, qmax=255)
 
@@ -38,6 +39,7 @@ def test_every_input(dtype):
 @pytest.mark.usefixtures("both_paths")
 @pytest.mark.parametrize("fmt", ["e4m3", "e5m2"])
 @pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.usefixtures("tall_tiles")
 def test_every_input_in_fp8(dtype, fmt):
     check("fake_quant_fp8", every_value(dtype), scalar(0.37), fmt=fmt)
 

@@ -48,6 +48,7 @@ def ties(fmt):
 @EACH_FORMAT
 @pytest.mark.usefixtures("both_paths")
 @pytest.mark.parametrize("dtype", [BF16, F16, F32])
+@pytest.mark.usefixtures("tall_tiles")
 def test_every_input_and_tie_against_ml_dtypes(fmt, dtype):
     x = ties(fmt) if dtype == F32 else every_value(dtype)
     q, _ = ntops_quant.fp8_quant_per_tensor(x, 1.0, fmt=fmt)
@@ -65,6 +66,7 @@ def test_every_code_against_ml_dtypes(fmt):
 
 
 @pytest.mark.usefixtures("both_paths")
+@pytest.mark.usefixtures("tall_tiles")
 def test_half_away():
     x = torch.cat([every_finite_value(BF16).float(), ties("e4m3"), scalar(torch.inf)])
     assert_matches_reference("fp8_quant_per_tensor", x, scalar(1), rounding="half_away")
@@ -78,12 +80,14 @@ def test_half_away():
 @EACH_FORMAT
 @pytest.mark.parametrize("cast", CASTS[1:])
 @pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.usefixtures("tall_tiles")
 def test_every_input_under_dynamic_scales(cast, dtype, fmt):
     assert_matches_reference(cast, every_finite_value(dtype).view(128, 512), fmt=fmt)
 
 
 @EACH_FORMAT
 @pytest.mark.parametrize("size", [1e-21, 1e-3, 1, 1e33])
+@pytest.mark.usefixtures("tall_tiles")
 def test_division_is_exact_beside_ties(fmt, size):
     x = ties(fmt)
     x = torch.cat([x, scalar(torch.finfo(TORCH[fmt]).max)]) * (randn(64, 1, dtype=F32) * size)

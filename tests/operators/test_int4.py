@@ -39,11 +39,13 @@ def test_every_code_against_ml_dtypes():
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.parametrize("scale", [1, 0.37, 1e-40, 1e37])
+@pytest.mark.usefixtures("tall_tiles")
 def test_every_input(dtype, scale):
     assert_matches_reference("int4_quant", every_value(dtype).view(512, 128), ones(512, 1) * scale)
 
 
 @pytest.mark.parametrize("size", [1e-42, 1e-20, 1, 1e37])
+@pytest.mark.usefixtures("tall_tiles")
 def test_division_is_exact_beside_ties(size):
     scale = (torch.rand(200, 1, device=DEVICE) + 0.5) * size
 

@@ -31,6 +31,7 @@ MODES = ["floor", "ceil", "even"]
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32])
+@pytest.mark.usefixtures("tall_tiles")
 def test_every_input_and_tie_against_ml_dtypes(dtype):
     x = ties_and_neighbours(torch.tensor(E2M1)) if dtype == F32 else every_finite_value(dtype)
     x = torch.nn.functional.pad(x[x.abs() < 8], (0, -int((x.abs() < 8).sum()) % 31)).view(-1, 31)
@@ -52,6 +53,7 @@ def test_every_code_under_every_scale_against_ml_dtypes():
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.usefixtures("tall_tiles")
 def test_every_input_under_each_scale_rule(dtype, mode):
     # The rules change at multiples of 32 in the bits, so the blocks end before, at and after those.
     x = torch.stack([every_finite_value(dtype).roll(-shift) for shift in range(3)])
