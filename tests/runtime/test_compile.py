@@ -17,7 +17,7 @@ from tests.support import BF16, E4M3, E5M2, F16, F32
 
 WIDE_LOAD, WIDE_STORE, SPILL = r"LDG\.E\.128", r"STG\.E\.128", r"STL"
 
-pytestmark = pytest.mark.hopper
+pytestmark = [pytest.mark.hopper, pytest.mark.cpu]
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
-"""Each GPU's path compiles and fits its shared memory. CI adds the oldest and newest Triton."""
+"""Each GPU's path compiles and fits its shared memory. CI adds the other Tritons."""
 
+import itertools
 import os
 import re
 
@@ -13,9 +14,11 @@ from tests.calls import NAMES, make
 from tests.machine_code import meta, mixes_rows
 from tests.runtime.test_compile import fp8_layer, int4_weight, layer, linear, rope
 
+pytestmark = pytest.mark.cpu
+
 # Between them, these use every device function that depends on the GPU, and the largest tiles.
 CALLS = {
-    "experts": lambda: layer(8192),
+    "experts": lambda: layer(32768),
     "few rows": lambda: make("fp8_linear").on_meta().run(),
     "deepest pipeline": lambda: linear(64, 7168),
     "words": lambda: linear(128, 7168),
@@ -32,6 +35,9 @@ CALLS = {
 # An older Triton does not know Blackwell, and brings no linker for AMD's GPUs.
 OLD_GPUS = ["sm_80", "sm_89", "sm_90", *["gfx942"] * ("TRITON_HIP_LLD_PATH" in os.environ)]
 GPUS = offline.GPUS if TRITON >= (3, 6) else OLD_GPUS
+
+# For each size of warp, the GPU with the least shared memory.
+LEAST_MEMORY = [gpu for gpu in ("sm_89", "gfx942") if gpu in GPUS]
 
 
 def assert_fits(call, gpu):
@@ -53,10 +59,24 @@ def assert_fits(call, gpu):
             )
 
 
-@pytest.mark.parametrize("gpu", GPUS)
-@pytest.mark.parametrize("name", CALLS)
+def calls_and_gpus():
+    """NVIDIA's other GPUs share one source, so on the other Tritons they take the calls in turn."""
+    alike = [gpu for gpu in GPUS if gpu not in ("sm_90", "gfx942")]
+
+    for (i, name), gpu in itertools.product(enumerate(CALLS), GPUS):
+        chosen = gpu not in alike or gpu == alike[i % len(alike)]
+
+        yield pytest.param(name, gpu, marks=[pytest.mark.every_triton] * chosen)
+
+
+@pytest.mark.parametrize(("name", "gpu"), list(calls_and_gpus()))
 def test_it_compiles_and_fits(name, gpu):
     assert_fits(CALLS[name], gpu)
+
+
+@pytest.mark.parametrize("gpu", LEAST_MEMORY)
+def test_a_layer_with_tiles_of_several_heights_fits(gpu):
+    assert_fits(lambda: layer(8192), gpu)
 
 
 @pytest.mark.parametrize("name", sorted(set(NAMES) - set(CALLS)))
@@ -71,7 +91,7 @@ def test_e5m2_compiles_without_fp8_hardware(name):
     assert_fits(make(name, fmt="e5m2").on_meta().run, "sm_80")
 
 
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("gpu", LEAST_MEMORY)
 @pytest.mark.parametrize("name", ["mxfp4_grouped_gemm", "mxfp4_moe", "fp8_grouped_gemm"])
 def test_no_scan_is_shorter_than_a_warp(name, gpu):
     """Before Triton 3.2, the lanes beyond such a scan's end get wrong sums."""
@@ -84,6 +104,7 @@ def test_no_scan_is_shorter_than_a_warp(name, gpu):
     assert lengths and min(lengths) >= offline.GPUS[gpu].warp_size
 
 
+@pytest.mark.every_triton
 @pytest.mark.parametrize("gpu", GPUS)
 def test_no_reduction_mixes_rows_in_a_tile_of_fewer_groups_than_lanes(gpu, monkeypatch):
     monkeypatch.setattr(tuning, "cast", lambda *_: tuning.CastTiles(4, 128, warps=1))

@@ -145,12 +145,14 @@ def test_a_store_of_one_element_keeps_its_mask():
     assert memory.tolist() == [x[0].item(), 0, 0, 0]
 
 
+@pytest.mark.cpu
 def test_triton_imported_first_works_and_is_left_as_it_was():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 
     assert subprocess.run([sys.executable, "-c", UNTOUCHED], env=environment).returncode == 0
 
 
+@pytest.mark.cpu
 def test_a_user_who_set_triton_interpret_gets_the_same():
     script = UNTOUCHED.rpartition("assert")[0]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
@@ -158,6 +160,7 @@ def test_a_user_who_set_triton_interpret_gets_the_same():
     assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 0
 
 
+@pytest.mark.cpu
 def test_a_child_forked_during_a_call_can_call():
     assert subprocess.run([sys.executable, "-c", FORKED]).returncode == 0
 
@@ -231,6 +234,7 @@ def test_only_masks_that_must_hold_are_dropped(condition, needed):
     ],
     ids=["norm", "a scale for each row", "one row of blocks", "its decoder"],
 )
+@pytest.mark.cpu
 def test_one_compiled_kernel_serves_every_row_count(call):
     with offline.compiling() as kernels:
         for rows in (2, 16, 999):

@@ -127,6 +127,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.cpu
 @pytest.mark.hopper
 @pytest.mark.parametrize("layer", LAYERS)
 def test_no_token_count_compiles_after_the_warm_up(layer):
@@ -199,6 +200,7 @@ def test_processes_share_a_cache_that_heals(tmp_path):
     assert compilations(TRITON_CACHE_DIR=tmp_path) == 2
 
 
+@pytest.mark.cpu
 def test_a_home_that_cannot_be_written_names_the_remedy(tmp_path, monkeypatch):
     # Nothing can be made under a file, even by root.
     (home := tmp_path / "file").touch()
