@@ -69,6 +69,9 @@ def reproducible(request, monkeypatch):
 def both_paths(request, monkeypatch):
     """Run a test on the device's own path, and on its twin without Hopper's features."""
     if request.param == "portable":
+        if HOPPER.portable() == HOPPER:
+            pytest.skip("on this Triton, the native path is the portable one")
+
         monkeypatch.setenv("NTOPS_QUANT_PORTABLE", "1")
 
 
