@@ -11,10 +11,11 @@ from ninetoothed import Tensor
 
 from benchmarks.options import ROOT
 from ntops_quant import runtime
-from ntops_quant.runtime import Loop, Pipeline
+from ntops_quant.runtime import Loop, Pipeline, fallbacks
 from ntops_quant.runtime.compiler import offline
 from ntops_quant.runtime.compiler.hopper import assembler
 from ntops_quant.runtime.target import HOPPER
+from tests import gluon
 from tests.machine_code import compiled, count, meta
 from tests.support import BF16, assert_close, padded, randn
 
@@ -49,6 +50,34 @@ def halved(y, a, b, bias):
     y = ntl.abs(total) - bias
 
 
+def respelled(y, a, b, bias):
+    total = ntl.zeros(y.shape, dtype=ntl.float32)
+
+    for k in range(a.shape[0]):
+        total = total + 0.125 * ntl.dot(a[k], b[k].T)
+
+    y = ntl.sigmoid(total).to(ntl.float32) + ntl.floor(ntl.cast(bias, ntl.float32))
+
+
+def accumulated(y, a, b, bias):
+    total = ntl.zeros(y.shape, dtype=ntl.float32)
+
+    for k in range(a.shape[0]):
+        total = ntl.dot(a[k], b[k].T, total)
+
+    y = ntl.clamp(total, -9.0, 9.0) + bias
+
+
+def doubled(y, a, b, bias):
+    """This is no product loop."""
+    total = ntl.zeros(y.shape, dtype=ntl.float32)
+
+    for k in range(a.shape[0]):
+        total = 2 * total + ntl.dot(a[k], b[k].T)
+
+    y = total + bias
+
+
 def centred(y, a, b, bias):
     """Its epilogue mixes rows, so no back end may cut the tile into parts."""
     total = ntl.zeros(y.shape, dtype=ntl.float32)
@@ -63,6 +92,10 @@ EXPECTED = {
     relu: lambda product, bias: (product + bias).relu(),
     halved: lambda product, bias: product.abs() / 2 - bias,
     centred: lambda product, bias: product - product.sum(0) / 128 + bias,
+}
+RESPELLED = {
+    respelled: lambda product, bias: (product / 8).sigmoid() + bias.floor(),
+    accumulated: lambda product, bias: product.clamp(-9, 9) + bias,
 }
 
 
@@ -100,6 +133,38 @@ def test_the_application_decides_the_result(application, schedule):
         assert_close(multiply(application, view(a), b, bias, **schedule), want, BF16)
 
 
+@pytest.mark.parametrize("application", RESPELLED)
+@pytest.mark.parametrize("back_end", ["Triton", pytest.param("Hopper", marks=NEEDS_GLUON)])
+def test_other_spellings_are_product_loops(application, back_end, monkeypatch):
+    a, b, bias = (randn(*shape).cpu() for shape in ((70, K), (N, K), (1, N)))
+    sources = gluon.emulate(monkeypatch) if back_end == "Hopper" else [None]
+    got = multiply(application, a, b, bias, pipeline=Pipeline(2, 1, 3, 2))
+
+    assert sources
+    assert_close(got, RESPELLED[application](a.double() @ b.double().T, bias.double()), BF16)
+
+
+@NEEDS_GLUON
+def test_each_elementwise_function_compiles_in_a_pipeline(monkeypatch):
+    monkeypatch.delenv("NTOPS_QUANT_PORTABLE", raising=False)
+
+    def application(y, a, b, bias):
+        total = ntl.zeros(y.shape, dtype=ntl.float32)
+
+        for k in range(a.shape[0]):
+            total = ntl.dot(a[k], b[k].T) + total
+
+        x = ntl.clamp(ntl.sigmoid(ntl.erf(ntl.ceil(ntl.floor(total)))), 0.0, 1.0)
+        y = ntl.sqrt_rn(ntl.sin(x) + ntl.cos(x)).to(ntl.bfloat16) + bias
+
+    arguments, pipeline = (meta(64, K), meta(N, K), meta(1, N)), Pipeline(1, 1, 3, 1)
+
+    with offline.compiling() as kernels:
+        multiply(application, *arguments, height=64, pipeline=pipeline)
+
+    assert "setmaxnreg" in kernels[0].asm["ptx"]
+
+
 def machine_code(application, a):
     pipeline = Pipeline(groups=2, steps=1, stages=3, band=2)
 
@@ -121,14 +186,25 @@ def test_the_hopper_back_end_lowers_another_pair(monkeypatch):
 
 @NEEDS_GLUON
 @pytest.mark.parametrize(
-    ("application", "a"),
-    [(centred, meta(999, K)), (relu, meta(999, K + 1)[:, 1:])],
-    ids=["pair", "tensor"],
+    ("application", "a", "need"),
+    [
+        (centred, meta(999, K), "only elementwise and `@rowwise` functions"),
+        (doubled, meta(999, K), "a loop that ends with `total += dot(left, right) * factor`"),
+        (relu, meta(999, K + 1)[:, 1:], "start on 16-byte boundaries"),
+    ],
+    ids=["epilogue", "loop", "tensor"],
 )
-def test_what_it_cannot_take_goes_to_the_triton_back_end(application, a):
-    code = machine_code(application, a)
+def test_what_it_cannot_take_goes_to_the_triton_back_end_with_one_warning(
+    application, a, need, monkeypatch, caplog
+):
+    monkeypatch.delenv("NTOPS_QUANT_PORTABLE", raising=False)
+    monkeypatch.setattr(fallbacks, "reported", [])
+    runtime.kernel.cache_clear()
+    _, code = (machine_code(application, a) for _ in range(2))
+    (warning,) = caplog.records
 
     assert count(code, "HGMMA") and not count(code, "USETMAXREG|UTMALDG")
+    assert warning.levelname == "WARNING" and need in warning.message
 
 
 def test_a_target_without_tma_goes_to_the_triton_back_end():
