@@ -2,14 +2,20 @@
 
 import functools
 import importlib
+import logging
 import os
 import pkgutil
 
 SWITCH = "NTOPS_QUANT_VLLM"
 WARM_UP = "NTOPS_QUANT_VLLM_WARM_UP"
-VERSIONS = ("0.26.0", "0.35.0")
+VERSIONS = ("0.35.0", "0.36.0")
+
+hooked: set[str] = set()  # The chosen operators whose hooks this vLLM has.
+
+_logger = logging.getLogger("vllm.ntops_quant")
 
 _PORTABLE = "NTOPS_QUANT_PORTABLE"
+_FACTORS = "vllm.envs:environment_variables"
 _LAYERS = "vllm.model_executor.layers"
 _KERNELS = "vllm.model_executor.kernels.linear"
 _EXPERTS = f"{_LAYERS}.fused_moe:RoutedExperts._get_quant_method"
@@ -40,7 +46,6 @@ OPERATORS = {
         "linear",
         f"{_KERNELS}:_POSSIBLE_FP8_BLOCK_KERNELS",
         f"{_KERNELS}:init_fp8_linear_kernel",
-        f"{_KERNELS}:Fp8BlockScaledMMLinearKernel.apply_weights",
     ),
     "fp8_quant_per_group": ("cast", f"{_LAYERS}.fused_moe.utils:per_token_group_quant_fp8"),
     "rms_norm_gated": (
@@ -79,34 +84,45 @@ def chosen(text: str) -> tuple[str, ...]:
 
 @functools.cache
 def install() -> None:
-    """Hook the chosen operators into vLLM: all of them, or none if a hook is missing."""
+    """Hook the chosen operators into vLLM. Under "all", one whose hook has moved is left out."""
     if not (names := chosen(text := os.environ.get(SWITCH, ""))):
         return
 
     import vllm
 
-    try:
-        factors = pkgutil.resolve_name("vllm.envs:environment_variables")
+    modules = {}
 
-        for hook in (hook for name in names for hook in OPERATORS[name][1:]):
-            pkgutil.resolve_name(hook)
+    for name in names:
+        module, *hooks = OPERATORS[name]
 
-        modules = [importlib.import_module(f"{__name__}.{OPERATORS[name][0]}") for name in names]
-    except (ImportError, AttributeError) as error:
-        raise RuntimeError(
-            f"ntops_quant cannot hook into vLLM {vllm.__version__}: {error}. It supports"
-            f" {' and '.join(VERSIONS)}; install one of them, or unset {SWITCH}."
-        ) from error
+        try:
+            for hook in (_FACTORS, *hooks):
+                pkgutil.resolve_name(hook)
 
-    from ntops_quant.integrations.vllm.layers import logger
+            modules[name] = importlib.import_module(f"{__name__}.{module}")
+        except (ImportError, AttributeError) as error:
+            cause = f"ntops_quant cannot hook {name} into vLLM {vllm.__version__}: {error}."
+            remedy = f"It supports {' and '.join(VERSIONS)}"
+
+            if name in words(text):
+                raise RuntimeError(
+                    f"{cause} {remedy}; install one of them, or take {name} out of {SWITCH}."
+                ) from error
+
+            _logger.warning("%s %s, and leaves that operator to vLLM.", cause, remedy)
+
+    if not modules:
+        return
 
     # vLLM keys its compiled graphs by these, and would otherwise load those of the stock model.
+    factors = pkgutil.resolve_name(_FACTORS)
     factors[SWITCH] = lambda: ",".join(sorted(words(text)))
     factors[f"{SWITCH}_BY_DEFAULT"] = lambda: repr(BY_DEFAULT)
     factors[_PORTABLE] = lambda: os.environ.get(_PORTABLE, "")
+    hooked.update(modules)
 
-    for module in modules:
-        module.install()
+    for found in dict.fromkeys(modules.values()):
+        found.install()
 
     if vllm.__version__.partition("+")[0] not in VERSIONS:
-        logger.warning("ntops_quant has not been checked against vLLM %s", vllm.__version__)
+        _logger.warning("ntops_quant has not been checked against vLLM %s", vllm.__version__)

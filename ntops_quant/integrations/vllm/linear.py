@@ -1,12 +1,12 @@
 """Block-FP8 linear layers. vLLM shards them, and adds up or gathers the ranks' results."""
 
+import pkgutil
 from typing import Any
 
 import torch
 from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.layers.quantization.utils.fp8_utils import requant_weight_ue8m0_inplace
 from vllm.platforms import current_platform
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
@@ -15,6 +15,11 @@ from ntops_quant.integrations.vllm import layers
 
 _KIND = "block-FP8 linear layers"
 
+# vLLM 0.36 has renamed it.
+_BASE: Any = vars(kernels).get("Fp8BlockScaledMMLinearKernel") or pkgutil.resolve_name(
+    f"{kernels.__name__}:Fp8BlockLinearKernel"
+)
+
 
 def install() -> None:
     # `register_linear_kernel` appends, and vLLM takes the first kernel that fits.
@@ -22,13 +27,13 @@ def install() -> None:
     choices.insert(0, NtopsQuantFp8Kernel)
 
 
-class NtopsQuantFp8Kernel(kernels.Fp8BlockScaledMMLinearKernel):
+class NtopsQuantFp8Kernel(_BASE):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self._block = tuple(config.weight_quant_key.scale.group_shape)
         self._invariant = bool(envs.VLLM_BATCH_INVARIANT)
         self._max_tokens = get_current_vllm_config().scheduler_config.max_num_batched_tokens
-        self._pow2 = _takes_powers_of_two(config)
+        self._pow2 = is_deep_gemm_e8m0_used()
         self._stock: Any = None
 
     @classmethod
@@ -65,10 +70,6 @@ class NtopsQuantFp8Kernel(kernels.Fp8BlockScaledMMLinearKernel):
 
         super().process_weights_after_loading(layer)
         weight, scale = self._weights(layer)
-
-        # vLLM does the same, and rounds the weights a second time. Our results then agree with its.
-        if self._pow2 and scale.dtype == torch.float32:
-            requant_weight_ue8m0_inplace(weight.data, scale.data, self._block)
 
         layers.runs(_KIND, "fp8_linear")
         x = weight.new_empty((self._max_tokens, weight.shape[1]), dtype=self.config.input_dtype)
@@ -119,11 +120,3 @@ def _stock_kernel(config: Any) -> Any:
         )
     finally:
         install()
-
-
-def _takes_powers_of_two(config: Any) -> bool:
-    """Say whether this layer's scales are powers of two without the plugin, as DeepGEMM's are."""
-    kernel = kernels.DeepGemmFp8BlockScaledMMKernel
-    chosen = kernels.is_supported_and_can_implement_kernel(kernel, config, None)[0]
-
-    return chosen and is_deep_gemm_e8m0_used()

@@ -45,24 +45,20 @@ def test_sharded_fp8_layers_add_up(tmp_path, log):
     assert "ntops_quant serves block-FP8 linear layers with fp8_linear" in log
 
 
-@pytest.mark.parametrize(("deep_gemm", "e8m0"), [(True, True), (True, False), (False, True)])
-def test_scales_are_powers_of_two_where_deep_gemms_would_be(deep_gemm, e8m0, tmp_path, monkeypatch):
-    kernel = linear.kernels.DeepGemmFp8BlockScaledMMKernel
-    monkeypatch.setattr(kernel, "is_supported", lambda *_: (deep_gemm, None))
-    monkeypatch.setattr(kernel, "can_implement", lambda *_: (True, None))
-    monkeypatch.setattr(linear, "is_deep_gemm_e8m0_used", lambda: e8m0)
-    x, pow2 = randn(33, 128), deep_gemm and e8m0
+@pytest.mark.parametrize("pow2", [False, True])
+def test_only_the_inputs_get_deep_gemms_powers_of_two(pow2, tmp_path, monkeypatch):
+    monkeypatch.setattr(linear, "is_deep_gemm_e8m0_used", lambda: pow2)
+    x = randn(33, 128)
 
-    # vLLM compiles its cast.
-    with host.configured(DEEPSEEK, tmp_path) as config, torch.compiler.set_stance("force_eager"):
+    with host.configured(DEEPSEEK, tmp_path) as config:
         fill(layer := loading.initialize_model(config).model.layers[0].mlp.gate_up_proj)
-        before = reference.fp8_linear(x, layer.weight, layer.weight_scale_inv)
+        stored = layer.weight.data.clone(), layer.weight_scale_inv.data.clone()
         layer.quant_method.process_weights_after_loading(layer)
-        got, weights = layer(x)[0], (layer.weight, layer.weight_scale_inv)
+        got = layer(x)[0]
 
-    assert bool((weights[1].frexp().mantissa == 0.5).all()) is pow2
-    assert distance(got, reference.fp8_linear(x, *weights, pow2_scale=pow2)) < 2**-8
-    assert distance(got, before) < 2**-4
+    assert_same_bits(layer.weight.data, stored[0])
+    assert_same_bits(layer.weight_scale_inv.data, stored[1])
+    assert distance(got, reference.fp8_linear(x, *stored, pow2_scale=pow2)) < 2**-8
 
 
 @pytest.mark.parametrize(("asked", "rows"), [("", set(range(1, 17))), ("Skip ", set())])

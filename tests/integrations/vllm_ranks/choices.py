@@ -32,8 +32,9 @@ def attention(config):
 def stock_kernel(monkeypatch):
     """Stands for vLLM's own block-FP8 kernel, of which a CPU has none."""
 
-    class Stock(kernels.TritonFp8BlockScaledMMKernel):
+    class Stock(linear._BASE):
         is_supported = classmethod(lambda *_: (True, None))
+        apply_block_scaled_mm = None
 
         def process_weights_after_loading(self, layer):
             layer.weight.data = layer.weight.data.unflatten(0, (2, -1))

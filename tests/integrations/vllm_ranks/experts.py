@@ -153,7 +153,10 @@ def test_packed_weights_go_back_to_the_host_if_they_came_from_there(tmp_path, mo
 
         return tensor
 
-    monkeypatch.setattr(loading, "get_accelerator_view_from_cpu_tensor", view)
+    # vLLM 0.35 has the first, and 0.36 the second.
+    for owner, value in ((loading, view), (host.Host, staticmethod(view))):
+        monkeypatch.setattr(owner, "get_accelerator_view_from_cpu_tensor", value, raising=False)
+
     monkeypatch.setenv("VLLM_WEIGHT_OFFLOADING_DISABLE_PIN_MEMORY", "1")
     offloaded = []
 

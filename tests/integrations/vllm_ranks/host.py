@@ -34,7 +34,11 @@ vllm.platforms.current_platform = vllm.platforms._current_platform = Host()
 from vllm import distributed  # noqa: E402
 from vllm.config import set_current_vllm_config  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
+from vllm.model_executor.models import registry  # noqa: E402
 from vllm.utils.torch_utils import set_default_torch_dtype  # noqa: E402
+
+# vLLM inspects each model's class in a new process, which imports all of vLLM again.
+registry._run_in_subprocess = lambda function: function()
 
 
 @contextlib.contextmanager
@@ -53,12 +57,10 @@ def configured(model, folder, **options):
     ).create_engine_config()
 
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
-        address = os.environ["RENDEZVOUS"]
-        distributed.init_distributed_environment(RANKS, RANK, address, RANK, "gloo")
-        distributed.initialize_model_parallel(RANKS)
+        if not distributed.model_parallel_is_initialized():
+            address = os.environ["RENDEZVOUS"]
+            distributed.init_distributed_environment(RANKS, RANK, address, RANK, "gloo")
+            distributed.initialize_model_parallel(RANKS)
 
-        try:
-            with torch.no_grad():
-                yield config
-        finally:
-            distributed.destroy_model_parallel()
+        with torch.no_grad():
+            yield config
