@@ -1,54 +1,59 @@
-"""Keeps a packed copy of MXFP4 weights that come in Torch's layout, until they change or die."""
+"""Keeps a packed copy of MXFP4 weights that come in Torch's layout, since packing is slow.
 
-from typing import Any
+No counter sees every write to a tensor, so each call compares the bytes with those that were
+packed. That reads them once, where packing them takes dozens of passes.
+"""
+
+from typing import NamedTuple
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
+from torch.utils.weak import WeakIdKeyDictionary
 
 import ntops_quant
 from ntops_quant import Mxfp4Weight
 
-# For each tensor that holds weights, the packed form of each view of it, and what that came from.
-_PACKED = WeakIdKeyDictionary()
+
+class _Copy(NamedTuple):
+    source: list[torch.Tensor]
+    weight: Mxfp4Weight
+
+
+# For each storage that holds codes, the latest copy of each view, and those that graphs read.
+_LATEST, _CAPTURED = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
 
 @torch.compiler.disable
 def packed(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight:
-    if blocks.is_inference() or scales.is_inference():
-        return _pack(blocks, scales)
+    given = [t.view(torch.uint8).mT[(None,) * (3 - t.ndim)] for t in (blocks, scales)]
+    storage, place = (
+        blocks.untyped_storage(),
+        (blocks.storage_offset(), blocks.shape, blocks.stride()),
+    )
+    views = _LATEST.setdefault(storage, {})
+    copy = views.get(place)
 
-    views = _PACKED.setdefault(_base(blocks), {})
-    place, source = _place(blocks), (_state(blocks), _state(scales))
+    if _is_capturing(blocks):
+        if copy is None:
+            raise RuntimeError(
+                "`mat_b` cannot be packed while a CUDA graph is captured. Call once before with"
+                " the same tensors, or pass an `Mxfp4Weight`."
+            )
 
-    if views.get(place, (None,))[0] != source:
-        views[place] = source, _pack(blocks, scales)
+        # A graph cannot pack again, so a replay after a write fails.
+        for now, before in zip(given, copy.source, strict=True):
+            message = "`mat_b` or `scale_b` has changed since the capture; pass an `Mxfp4Weight`."
+            torch._assert_async((now == before).all(), message)  # type: ignore[call-overload]
 
-    return views[place][1]
+        _CAPTURED.setdefault(storage, []).append(copy)
+    elif copy is None or blocks.is_meta or not all(map(torch.equal, given, copy.source)):
+        # The copy may outlive inference mode.
+        with torch.inference_mode(False):
+            copy = _Copy([t.clone() for t in given], ntops_quant.pack_mxfp4_weight(*given))
 
+        views[place] = copy
 
-def _base(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the tensor whose writes `_version` counts. Each `.data` starts a count of its own."""
-    return tensor if tensor._base is None else tensor._base
-
-
-def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.storage_offset(), tensor.shape, tensor.stride()
-
-
-def _state(tensor: torch.Tensor) -> tuple[Any, ...]:
-    # An assignment to `.data` changes the storage, and neither the base nor the count.
-    owners = WeakIdRef(_base(tensor)), WeakIdRef(tensor.untyped_storage())
-
-    return *owners, tensor._version, _place(tensor)
+    return copy.weight
 
 
-def _pack(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight:
-    if blocks.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "`mat_b` cannot be packed while a CUDA graph is captured. Call once before with the"
-            " same tensors, made outside inference mode, or pass an `Mxfp4Weight`."
-        )
-
-    views = (t.view(torch.uint8).mT[(None,) * (3 - t.ndim)] for t in (blocks, scales))
-
-    return ntops_quant.pack_mxfp4_weight(*views)
+def _is_capturing(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -93,11 +93,9 @@ def scaled_grouped_mm(
     """`mxfp4_grouped_gemm` of an unscaled 16-bit `mat_a`, whose scale and recipe are None.
 
     `mat_b` is `[E, K/2, N]` in uint8 or `float4_e2m1fn_x2`, with E8M0 scales `[E, K/32, N]` and the
-    recipe `BlockWise1x32`. The first call packs it, which waits for the device. Later calls with
-    these tensors, or slices and transposes of them, reuse that copy until either is written.
-    Like autograd, it misses a write through another alias if either came from `.data`. Tensors
-    made in inference mode record no writes, so each call packs them. To avoid all of that, pass
-    an `Mxfp4Weight`, and None as its scales.
+    recipe `BlockWise1x32`. The first call packs it and keeps a copy. Each later call compares the
+    two, which waits for the device, and packs again if they differ. To avoid that cost, pass an
+    `Mxfp4Weight`, and None as its scales.
     """
     _check_options(swizzle_a, swizzle_b, contraction_dim, getattr(mat_a, "ndim", 2), 3)
 

@@ -169,54 +169,60 @@ def test_the_mxfp4_recipe():
     assert_close(alone, want[2:], BF16)
 
 
-def test_weights_are_packed_once_until_they_change_or_die():
-    mat_b, scale_b, _ = contest_layout()
-    first = packing.packed(mat_b, scale_b)
+@pytest.mark.parametrize("inference", [False, True])
+def test_weights_are_packed_once_until_they_die(inference):
+    with torch.inference_mode(inference):
+        mat_b, scale_b, stored = contest_layout()
+        kept = weakref.ref(packing.packed(mat_b, scale_b))
 
-    assert packing.packed(mat_b[:], scale_b[:]) is first
-    assert packing.packed(mat_b, scale_b.clone()) is not first
+        assert packing.packed(mat_b.data[:], scale_b.clone()) is kept()
 
-    for tensor in (mat_b, scale_b):
-        packing.packed(mat_b, scale_b)
-        tensor += 1
-        blocks, scales = ntops_quant.unpack_mxfp4_weight(packing.packed(mat_b, scale_b))
-
-        assert torch.equal(blocks.mT, mat_b) and torch.equal(scales.mT, scale_b)
-
-    kept = weakref.ref(packing.packed(mat_b, scale_b))
-    del mat_b
+    del mat_b, stored
     gc.collect()
 
     assert kept() is None
 
-    with torch.inference_mode():
-        mat_b, scale_b, _ = contest_layout()
 
-        assert packing.packed(mat_b, scale_b) is not packing.packed(mat_b, scale_b)
+WRITES = {
+    "in place": lambda tensor: tensor.add_(1),
+    "through data": lambda tensor: tensor.data[0, -1, -1].add_(1),
+    "to data": lambda tensor: setattr(tensor, "data", tensor + 1),
+    "through DLPack": lambda tensor: torch.from_dlpack(tensor.data).add_(1),
+    "to the storage": lambda tensor: tensor.untyped_storage().fill_(120),
+}
 
 
-@pytest.mark.parametrize("read", ["itself", "data", "detached"])
-@pytest.mark.parametrize("write", ["load", "assign"])
-@pytest.mark.parametrize("name", ["b", "s"])
-def test_a_packed_copy_follows_a_modules_weights(read, write, name):
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("written", [0, 1])
+def test_a_packed_copy_follows_every_write(write, written):
     def served():
-        alias = {"itself": lambda t: t, "data": lambda t: t.data, "detached": torch.detach}[read]
-
-        return ntops_quant.unpack_mxfp4_weight(
-            packing.packed(*(alias(t).mT for t in held.values()))
-        )
+        return ntops_quant.unpack_mxfp4_weight(packing.packed(*(tensor.mT for tensor in held)))
 
     blocks, scales = checkpoint(1, 16, 64)
-    held = torch.nn.ParameterDict()
-    held["b"], held["s"] = (torch.nn.Parameter(t, False) for t in (blocks.flatten(2), scales))
-    served()
+    held = [torch.nn.Parameter(tensor, False) for tensor in (blocks.flatten(2), scales)]
+    before = served()
+    WRITES[write](held[written])
 
-    if write == "load":
-        held.load_state_dict({name: held[name] + 1}, strict=False)
-    else:
-        held[name].data = held[name] + 1
+    assert all(map(torch.equal, served(), held))
+    assert not torch.equal(before[written], held[written])
 
-    assert all(map(torch.equal, served(), held.values()))
+
+@pytest.mark.cpu
+def test_a_capture_asserts_that_the_weights_are_unchanged(monkeypatch):
+    mat_b, scale_b = (tensor.cpu() for tensor in contest_layout()[:2])
+    first = weakref.ref(packing.packed(mat_b, scale_b))
+
+    with monkeypatch.context() as capture:
+        capture.setattr(packing, "_is_capturing", lambda _: True)
+        assert packing.packed(mat_b, scale_b) is first()
+
+        mat_b.data.add_(1)
+
+        with pytest.raises(RuntimeError, match="has changed since the capture"):
+            packing.packed(mat_b, scale_b)
+
+    assert packing.packed(mat_b, scale_b) is not first()
+    assert first() is not None, "The graph still reads it."
 
 
 @pytest.mark.gpu
@@ -232,7 +238,7 @@ def test_a_capture_takes_weights_only_once_they_are_packed():
         got = call()
 
         with pytest.raises(RuntimeError, match="cannot be packed while a CUDA graph is captured"):
-            packing.packed(mat_b.data, scale_b)
+            packing.packed(mat_b.clone(), scale_b)
 
     graph.replay()
     assert_same_bits(got, want)
