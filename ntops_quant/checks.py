@@ -67,6 +67,17 @@ def rows(
         fail(name, f"have a {expected}", f"shape {tuple(value.shape)}")
 
 
+def bias(name: str, value: object, shape: Sequence[int], device: torch.device) -> None:
+    if value is not None:
+        tensor(name, value, PARAMETERS, shape, device)
+
+
+def matrices(name: str, value: torch.Tensor) -> None:
+    """Check the shape of a weight, which may have a first axis of experts."""
+    if value.ndim not in (2, 3) or not value.numel():
+        fail(name, "have two or three axes, none empty", f"shape {tuple(value.shape)}")
+
+
 def single(
     name: str,
     value: torch.Tensor,

@@ -23,3 +23,14 @@ def keep_stored_names() -> None:
 
 def tuned_tiles(fields: dict[str, Any]) -> dict[str, Any]:
     return {_TILE_FIELDS.get(name, name): value for name, value in fields.items()}
+
+
+def packed_weight(state: dict[str, Any]) -> dict[str, Any]:
+    """MXFP4 weights had no `shape`, another name for `row_scales`, and at first no buffers."""
+    if "shape" in state:
+        return state
+
+    experts, n, size, *rest = state["blocks_shape"]
+    buffers = {name: state.get("_buffers", state)[name] for name in ("words", "scales", "tops")}
+
+    return state | {"_buffers": buffers, "shape": (experts, n, size * (32 if rest else 2))}

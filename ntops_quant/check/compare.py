@@ -8,15 +8,8 @@ import torch
 from ntops_quant import reference
 from ntops_quant.check import samples
 
-_EXPERTS = (
-    "mxfp4_grouped_gemm",
-    "mxfp4_moe",
-    "int4_grouped_gemm",
-    "int4_moe",
-    "fp8_grouped_gemm",
-    "fp8_moe",
-)
-_PRODUCTS = ("fp8_block_gemm", "fp8_linear")
+_EXPERTS = tuple(name for name in reference.__all__ if name.endswith(("grouped_gemm", "moe")))
+_PRODUCTS = ("fp8_block_gemm", "fp8_linear", "linear")
 _FUSED = ("rms_norm_gated", "rms_norm_gated_fp8", "silu_mul_fp8", "mla_rope_cache")
 
 # Their sums may be reordered or fused, or their exponential is approximate. The rest are exact.
@@ -54,13 +47,13 @@ def misses(call: samples.Call, device: torch.device) -> Iterator[str]:
     wanted = plain.run(getattr(reference, call.name))
     held = []  # So that the second call gets other addresses.
 
-    for turn in ("first call", "replay")[: 1 if device.type == "cpu" else 2]:
+    for attempt in ("first call", "replay")[: 1 if device.type == "cpu" else 2]:
         moved = call.on(device)
         held.append((moved, results := moved.run()))
 
         for place, (got, want) in enumerate(zip(results, wanted, strict=True)):
             if miss := _difference(got.cpu(), want, call.name):
-                yield f"{turn}, result {place}: {miss}"
+                yield f"{attempt}, result {place}: {miss}"
 
 
 def _difference(got: torch.Tensor, want: torch.Tensor, name: str) -> str | None:

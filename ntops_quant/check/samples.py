@@ -1,5 +1,6 @@
 """One small call of each operator. The tests that hold for every operator use these too."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,24 +8,17 @@ import torch
 
 import ntops_quant
 from ntops_quant.checks import FP8_DTYPES
+from ntops_quant.reference.weights import Fp8, Int4, Mxfp4
 
 WIDTH = 256
 WRITTEN = ("q_pe", "k_pe", "kv_cache")
 
 
-class Checkpoint(NamedTuple):
-    """MXFP4 weights as the reference takes them."""
-
-    blocks: torch.Tensor
-    scales: torch.Tensor
-
-
-class Int4Checkpoint(NamedTuple):
-    """INT4 weights as the reference takes them."""
-
-    packed: torch.Tensor
-    scales: torch.Tensor
-    zeros: torch.Tensor | None
+_PACKERS: dict[type, Callable[..., Any]] = {
+    Fp8: lambda codes, scales, block: ntops_quant.pack_fp8_weight(codes, scales, block=block),
+    Mxfp4: ntops_quant.pack_mxfp4_weight,
+    Int4: functools.partial(ntops_quant.pack_int4_weight, layout="compressed-tensors"),
+}
 
 
 class Call(NamedTuple):
@@ -52,11 +46,8 @@ class Call(NamedTuple):
         """Copy the tensors to `device`, and pack the weights there."""
 
         def moved(value: Any) -> Any:
-            if isinstance(value, Checkpoint):
-                return ntops_quant.pack_mxfp4_weight(*map(moved, value))
-
-            if isinstance(value, Int4Checkpoint):
-                return ntops_quant.pack_int4_weight(*map(moved, value), layout="compressed-tensors")
+            if type(value) in _PACKERS:
+                return _PACKERS[type(value)](*map(moved, value))
 
             return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
 
@@ -74,6 +65,18 @@ def make(name: str, rows: int = 3, *, experts: int = 2, fmt: str = "e4m3", n: in
     b_scales = _scales(-(-n // 128), 2)
     norm = {"x": x, "z": _randn(rows, WIDTH), "residual": _randn(rows, WIDTH)}, {"weight": gain}
     calls: dict[str, Callable[[], tuple[dict[str, Any], dict[str, Any]]]] = {
+        "linear": lambda: (
+            {"x": x},
+            {"weight": Fp8(b, b_scales), "bias": _randn(n), "input_quant": "fp8_per_group"},
+        ),
+        "grouped_gemm": lambda: (
+            {"x": x},
+            {"weight": _int4(experts, n, WIDTH), "offs": _ends(rows, experts)},
+        ),
+        "moe": lambda: (
+            _routed(rows, 64, experts),
+            {"gate_up": _weight(experts, 64, 64), "down": _int4(experts, 64, 32)},
+        ),
         "mxfp4_grouped_gemm": lambda: (
             {"x": x},
             {
@@ -184,18 +187,16 @@ def _scales(*shape: int) -> torch.Tensor:
     return torch.rand(shape) + 0.5
 
 
-def _weight(experts: int, n: int, k: int) -> Checkpoint:
-    return Checkpoint(
-        _bytes(experts, n, k // 32, 16), _bytes(experts, n, k // 32, low=118, high=126)
-    )
+def _weight(experts: int, n: int, k: int) -> Mxfp4:
+    return Mxfp4(_bytes(experts, n, k // 32, 16), _bytes(experts, n, k // 32, low=118, high=126))
 
 
-def _int4(*shape: int, zeros: bool = False) -> Int4Checkpoint:
+def _int4(*shape: int, zeros: bool = False) -> Int4:
     *experts, n, k = shape
     points = _bytes(*experts, -(-n // 8), k // 8).view(torch.int32) if zeros else None
     scales = (_scales(*experts, n, k // 32) / 32).bfloat16()
 
-    return Int4Checkpoint(_bytes(*experts, n, k // 2).view(torch.int32), scales, points)
+    return Int4(_bytes(*experts, n, k // 2).view(torch.int32), scales, points)
 
 
 def _routed(rows: int, hidden: int, experts: int) -> dict[str, torch.Tensor]:

@@ -1,68 +1,159 @@
-"""What the packed 4-bit weights have in common as modules."""
+"""What the packed weights of every format have in common."""
 
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 
+from ntops_quant import checks, migrations
+from ntops_quant.formats.operands import Encoded, Scaled
+from ntops_quant.runtime import Target
+
+_BY_TAG: dict[int, type["PackedWeight"]] = {}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
 
 class PackedWeight(torch.nn.Module):
-    """The buffers have the kernel's layout, and the `state_dict` has the checkpoint's."""
+    """Weights `[N, K]` or `[E, N, K]` of any format, as the GEMMs take them.
 
+    As an attribute of a module they move with that module, and keep their dtypes. Their
+    `state_dict` has the checkpoint's tensors. Store that: the packed layout may change.
+    """
+
+    _TAG: ClassVar[int]  # Exported programs hold it, so it never changes.
+    _PACKER: ClassVar[str]
+    _BUFFERS: ClassVar[tuple[str, ...]]  # What the kernel reads, with the optional ones last.
+    _FIELDS: ClassVar[tuple[str, ...]]  # The other attributes.
     _ENTRIES: ClassVar[tuple[str, ...]]  # The checkpoint's tensors, with the optional ones last.
 
-    words: torch.Tensor
+    shape: tuple[int, ...]
+    _numbers: list[int]
+
+    def __init_subclass__(cls) -> None:
+        _BY_TAG.setdefault(cls._TAG, cls)
+
+    def __init__(self, tensors: Sequence[torch.Tensor], **fields: Any) -> None:
+        super().__init__()
+        self._buffers.update(itertools.zip_longest(self._BUFFERS, tensors))
+        self._non_persistent_buffers_set.update(self._BUFFERS)
+
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)  # A module's own is slow.
+
+        vars(self)["_numbers"] = [*self._as_numbers(), self._TAG]
+
+    @classmethod
+    def check(cls, name: str, weight: object, axes: str = "") -> None:
+        """Check that an argument is of this class, and has as many `axes`."""
+        if not isinstance(weight, cls):
+            kinds = (kind for kind in _BY_TAG.values() if issubclass(kind, cls))
+            packers = " or ".join(f"`{kind._PACKER}`" for kind in kinds)
+            checks.fail(name, f"come from {packers}", type(weight).__name__, TypeError)
+
+        if axes and len(weight.shape) != len(axes):
+            checks.fail(name, f"have shape ({', '.join(axes)})", weight.shape)
 
     @property
     def device(self) -> torch.device:
-        return self.words.device
+        return next(self.buffers()).device
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.buffers())
 
-    def _unpacked(self) -> tuple[torch.Tensor | None, ...]:
+    def to(self, device: torch.device | str | int) -> Any:  # type: ignore[override]
+        """Return these weights on `device`. Like a tensor's `to`, it leaves this object alone."""
+        if isinstance(device, torch.dtype | torch.Tensor):
+            checks.fail(
+                "device", "be a device, as a quantized `weight` holds codes", device, TypeError
+            )
+
+        tensors = [tensor.to(torch.device(device)) for tensor in self.as_tensors()[0]]
+
+        return type(self)(tensors, **{name: getattr(self, name) for name in self._FIELDS})
+
+    def operand(self, x: torch.Tensor, target: Target) -> Scaled | Encoded:
+        """Return what a GEMM reads to multiply `x` by these weights."""
+        raise NotImplementedError
+
+    def input_group(self, input_quant: str | None) -> int:
+        """Return the columns that share a scale when the inputs are cast by group."""
+        if input_quant is not None:
+            checks.fail("input_quant", "be None for 4-bit weights", repr(input_quant))
+
+        return 128
+
+    def check_halves(self, interleaved: bool) -> None:
+        """Check that an expert layer can take the gate rows and the up rows apart."""
+        if (inner := self.shape[1] // 2) % 16:
+            checks.fail("down", "have a multiple of 16 columns", inner)
+
+    def as_tensors(self) -> tuple[list[torch.Tensor], list[int]]:
+        """Return what a registered op takes in place of these weights."""
+        return [tensor for tensor in self._buffers.values() if tensor is not None], self._numbers
+
+    @classmethod
+    def from_tensors(cls, tensors: list[torch.Tensor], numbers: list[int]) -> Any:
+        """Undo `as_tensors`."""
+        return _BY_TAG[numbers[-1]].from_tensors(tensors, numbers)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._kind()}, device='{self.device}')"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = migrations.packed_weight(state)
+        tensors = [tensor for tensor in state["_buffers"].values() if tensor is not None]
+        PackedWeight.__init__(self, tensors, **{name: state[name] for name in self._FIELDS})
+
+    def _as_numbers(self) -> list[int]:
+        raise NotImplementedError
+
+    def _kind(self) -> str:
+        """Describe all that a load must leave as it is."""
+        return str(self.shape)
+
+    def _unpacked(self) -> Sequence[torch.Tensor | None]:
+        raise NotImplementedError
+
+    def _repacked(self, *tensors: torch.Tensor) -> "PackedWeight":
         raise NotImplementedError
 
     def _required(self) -> tuple[str, ...]:
         return self._ENTRIES
 
-    def _load(self, tensors: list[torch.Tensor], prefix: str, assign: bool) -> str | None:
-        """Pack a checkpoint's tensors and `_take` them, or return why they do not fit."""
-        raise NotImplementedError
-
-    def _take(self, loaded: "PackedWeight", assign: bool) -> None:
+    def _take(self, loaded: Any, prefix: str, assign: bool) -> str | None:
+        """Take the weights that were `loaded`, or return why not."""
         # Copying in place keeps captured graphs pointing at the weights.
         for name, tensor in loaded.named_buffers():
-            setattr(self, name, tensor if assign else getattr(self, name).copy_(tensor))
+            self._buffers[name] = tensor if assign else getattr(self, name).detach().copy_(tensor)
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
+        return None
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        # `half()` and `to(dtype)` leave integers alone.
+        return super()._apply(lambda t: fn(t.view(_INTEGERS[t.itemsize])).view(t.dtype), recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: Any) -> None:
         for name, tensor in zip(self._ENTRIES, self._unpacked(), strict=True):
             if tensor is not None:
                 destination[prefix + name] = tensor
 
     def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
+        _, missing, unexpected, errors = rest
         keys = [prefix + name for name in self._ENTRIES]
-        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in keys]
+        unexpected += [key for key in state if key.startswith(prefix) and key not in keys]
 
-        if missing := [key for key in keys[: len(self._required())] if key not in state_dict]:
-            missing_keys += missing
+        if absent := [key for key in keys[: len(self._required())] if key not in state]:
+            return missing.extend(absent)
 
-            return
+        assign = metadata.get("assign_to_params_buffers", False)
+        device = state[keys[0]].device if assign else self.device
+        loaded = self._repacked(*(state[key].to(device) for key in keys if key in state))
 
-        assign = local_metadata.get("assign_to_params_buffers", False)
-        device = state_dict[keys[0]].device if assign else self.device
-        given = [state_dict[key].to(device) for key in keys if key in state_dict]
-
-        if error := self._load(given, prefix, assign):
-            error_msgs.append(error)
+        if loaded._kind() != self._kind():
+            errors.append(f"`{prefix}*` must hold weights of {self._kind()}; got {loaded._kind()}.")
+        elif error := self._take(loaded, prefix, assign):
+            errors.append(error)

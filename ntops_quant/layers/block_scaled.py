@@ -1,142 +1,105 @@
-"""Launches the block-scaled FP8 GEMM, alone or for a linear layer."""
+"""The layers on weights that the tensor cores take as they are stored."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 
-from ntops_quant import checks, runtime, tuning
-from ntops_quant.formats import scales
-from ntops_quant.formats.fp8 import codes as fp8
-from ntops_quant.kernels.gemm import block_scaled, widen
-from ntops_quant.language.functions import bound
-from ntops_quant.layers import splits
-from ntops_quant.layers.cast import cast_groups
-
-# A block of -1 is built as one that outgrows any axis, so that one kernel serves every M.
-_WHOLE_AXIS = 1 << 30
+from ntops_quant import runtime, tuning
+from ntops_quant.formats.operands import Scaled
+from ntops_quant.kernels.device.activation import gated
+from ntops_quant.layers import block_scaled_gemm as gemm
+from ntops_quant.layers.activation import Activation
+from ntops_quant.layers.cast import Cast
+from ntops_quant.layers.rows import Rows
 
 
-class Operand(NamedTuple):
-    values: torch.Tensor
-    scale: torch.Tensor | None  # Without one, the values are 16-bit and the kernel casts them.
-    block: tuple[int, int]
+class BlockScaled(NamedTuple):
+    """See `Projection`."""
 
+    weight: Scaled
+    bias: torch.Tensor | None
+    cast: Cast
+    invariant: bool
 
-def operand(
-    name: str,
-    values: torch.Tensor,
-    scale_name: str,
-    scale: torch.Tensor,
-    block_name: str,
-    block: tuple[int, int],
-    by_expert: bool = False,
-) -> Operand:
-    """Check one operand's scales and block, and return them as the kernels take them."""
-    checks.block(block_name, block)
+    def linear(self, y: torch.Tensor, x: torch.Tensor) -> None:
+        b, target = self.weight, runtime.target_of(x.device)
+        b = Scaled(b.values[0], b.scale[0], b.block) if b.values.ndim == 3 else b  # type: ignore[index]
+        inside = self.cast.group == 128 and tuning.casts_inside(
+            len(x), y.shape[1], x.shape[1], target
+        )
 
-    if values.ndim != 2 + by_expert and block[0] != 1:
-        checks.fail(block_name, f"be one row high unless `{name}` is a matrix", block)
+        if inside and not self.invariant and (a := self._uncast(x)):
+            gemm.dense(y, a, b, self.bias, False, self.cast.of_operand(target))
+        else:
+            gemm.dense(y, self.cast(x), b, self.bias, self.invariant, after_cast=True)
 
-    scale = scale.view(1, 1) if scales.is_per_tensor(scale, block) and not by_expert else scale
-    scales.check(scale_name, scale, name, values, block, (*scales.DTYPES, *checks.HALVES))
-    height, width = (_WHOLE_AXIS if size == -1 else min(size, _WHOLE_AXIS) for size in block)
+    def grouped(self, y: torch.Tensor, x: torch.Tensor, rows: Rows) -> None:
+        a, y = self.cast(x.flatten(end_dim=-2)), y.view(-1, y.shape[-1])
+        gemm.grouped(y, a, self.weight, self.bias, rows, self.invariant)
 
-    return Operand(values, scales.stored(scale), (height, width))
+    def gate_up(
+        self, x: torch.Tensor, rows: Rows, activation: Activation, next_cast: Cast | None
+    ) -> Scaled:
+        if self.invariant or not rows.few:
+            rows.sort(launch_dependents_early=True, prefetched=self.weight.values)
 
+        a, halves = self.cast(x, by_column=False), self._halves(activation)
+        gate = halves["gate"][0]
+        tiles = gemm.expert_tiles(a, gate, rows, "gate_up", self.invariant)
+        shape = rows.count, gate.values.shape[1]
+        options = {"name": "", "launch_dependents_early": not rows.few}
 
-def empty_operand(like: torch.Tensor, rows: int, k: int, group: int, by_column: bool) -> Operand:
-    """Allocate e4m3 rows. The scales of those that are read in order load fastest `by_column`."""
-    groups, codes = -(-k // group), runtime.empty(like, (rows, k), torch.float8_e4m3fn)
+        # A tile as wide as a group casts its results. Narrower ones leave that to the next GEMM.
+        if next_cast and tiles.block_n == next_cast.group:
+            hidden = next_cast.empty(x, *shape)
+            options["cast"] = next_cast.of_results(x.dtype, rows.target)
+            y = hidden.values.view(torch.uint8)
+        else:
+            hidden = Scaled(y := runtime.empty(x, shape))
 
-    if not by_column:
-        return Operand(codes, runtime.empty(like, (rows, groups), torch.float32), (1, group))
+        options["activate"] = activation.of(gated)
+        arguments = {"y": y, "scale_y": hidden.scale, **activation.scalars}
+        gemm.by_expert(a, halves, rows, tiles, "gate_up", options, **arguments)
 
-    # With one kind of pitch, one kernel serves every count.
-    scale = runtime.empty(like, (groups, rows + -rows % 16), torch.float32)
+        return hidden
 
-    return Operand(codes, scale.T[:rows], (1, group))
+    def down(self, hidden: Scaled, rows: Rows, dtype: torch.dtype) -> torch.Tensor:
+        a = (
+            hidden
+            if hidden.scale is not None
+            else self._uncast(hidden.values) or self.cast(hidden.values)
+        )
+        y = runtime.empty(a.values, (rows.count, self.weight.values.shape[1]), dtype)
+        tiles = gemm.expert_tiles(a, self.weight, rows, "down", self.invariant)
+        options = {
+            # Two programs fill an SM, so the sum's would all wait on the first few that come free.
+            "launch_dependents_early": tiles.resident == 1,
+            "cast": self.cast.of_operand(rows.target) if a.scale is None else None,
+        }
+        weights = {"b": (self.weight, self.bias)}
+        gemm.by_expert(a, weights, rows, tiles, "down", options, y=y, route_weights=rows.weights)
 
+        return y
 
-def cast(x: torch.Tensor, group: int, pow2: bool, by_column: bool) -> Operand:
-    """Cast a matrix of activations for the GEMM that follows."""
-    rows, k = x.shape
-    a, rule = empty_operand(x, rows, k, group, by_column), "pow2 group" if pow2 else "group"
-    assert a.scale is not None
-    cast_groups(a.values, a.scale, x, min(group, k), rule, eps=1e-10, launch_dependents_early=True)
+    def _uncast(self, x: torch.Tensor) -> Scaled | None:
+        """Return `x` for a GEMM to cast by itself, which it can if a step is one group."""
+        a, k = Scaled(x, None, (1, self.cast.group)), x.shape[1]
+        whole = min(self.cast.group, k) == min(gemm.step_of(a, self.weight), k)
 
-    return a
+        return a if whole and self.cast.rule != "token" else None
 
+    def _halves(self, activation: Activation) -> dict[str, tuple[Scaled, Any]]:
+        """Return the weights and the bias of the gates, and those of the up values."""
+        values, scale, (height, width) = self.weight
+        assert scale is not None
 
-def multiply(
-    y: torch.Tensor,
-    a: Operand,
-    b: Operand,
-    bias: torch.Tensor | None,
-    invariant: bool,
-    pow2: bool = False,
-    after_cast: bool = False,
-) -> None:
-    """`pow2` says whether the scales that the kernel finds for `a` are powers of two.
+        # A block that has rows of both kinds serves both.
+        if scale.shape[1] == 1 or (activation.interleaved and height > 1):
+            scales, height = (scale, scale), height // 2 if scale.shape[1] > 1 else height
+        else:
+            scales = activation.split(scale, 1)  # type: ignore[assignment]
 
-    Right after `cast`, the GEMM starts early enough to fetch weights while it waits.
-    """
-    (n, k), target = b.values.shape, runtime.target_of(y.device)
-    step = step_of(k, a.block[1], b.block[1])
-    fits = a.scale is not None and all(runtime.fits_descriptor(x.values) for x in (a, b))
-    regular = fits and step == 128
-    tiles = tuning.fp8_block_gemm(
-        len(y), n, k, step, b.block[0], target.tma and regular, invariant, target
-    )
-    tiles = tiles if after_cast else tiles._replace(prefetch_steps=0)
-    split = tiles.splits > 1
-    partials = runtime.empty(y, (tiles.splits, *y.shape), dtype=torch.float32) if split else y[None]
-    bias = None if bias is None else bias[None]
-    words = regular and k % 4 == 0 and not (target.fp8_dot or tiles.widened or invariant)
-    each = 4 if words else 1  # The codes in an element of the kernel's operands.
-    (left, left_decoder), (right, right_decoder) = (
-        _as_words(x.values) if words else for_dot(x.values, tiles.widened, target) for x in (a, b)
-    )
+        biases = (None, None) if self.bias is None else activation.split(self.bias, 1)
+        halves = zip(("gate", "up"), activation.split(values, 1), scales, biases, strict=True)
 
-    runtime.kernel(
-        block_scaled.premake,
-        target,
-        n=n,
-        k=k // each,
-        step=step // each,
-        blocks=tuple((height, width // each) for height, width in (a.block, b.block)),
-        decoders=(left_decoder, right_decoder),
-        cast=bound(fp8.cast_operand, pow2=pow2, native=target.fp8_dot) if a.scale is None else None,
-        **tiles.settings(),
-    )(y=partials, a=left, b=right, scale_a=a.scale, scale_b=b.scale, bias=None if split else bias)
-
-    if split:
-        splits.add_up(y, partials, bias)
-
-
-def for_dot(values: torch.Tensor, ahead: bool, target: runtime.Target) -> tuple[torch.Tensor, Any]:
-    """Return an operand and its decoder. Without FP8 types, it is widened, maybe `ahead`."""
-    if target.fp8_dot or values.itemsize > 1:
-        return values, None
-
-    fmt, codes = checks.FP8_FORMATS[values.dtype], values.view(torch.uint8)
-
-    if not ahead:
-        return codes, bound(fp8.widen_operand, fmt=fmt)
-
-    wide = runtime.empty(values, values.shape, torch.float16)
-    sizes = {"k": values.shape[1], **tuning.WIDEN._asdict()}
-    runtime.kernel(widen.premake, target, fmt=fmt, **sizes)(y=wide, codes=codes)
-
-    return wide, None
-
-
-def _as_words(values: torch.Tensor) -> tuple[torch.Tensor, Any]:
-    return values.view(torch.int32), bound(fp8.widen_words, fmt=checks.FP8_FORMATS[values.dtype])
-
-
-def step_of(k: int, *widths: int) -> int:
-    """Return the longest run of K, up to 128, that never straddles two scale blocks."""
-    common = math.gcd(*(width for width in widths if width < k))
-
-    return next(step for step in range(128, 0, -1) if common % step == 0)
+        return {name: (Scaled(v, s, (height, width)), bias) for name, v, s, bias in halves}

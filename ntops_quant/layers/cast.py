@@ -1,10 +1,68 @@
 """The cast of rows to FP8."""
 
+from typing import NamedTuple
+
 import torch
+import triton.language as tl
 
 from ntops_quant import checks, runtime, tuning, views
 from ntops_quant.formats import scales
+from ntops_quant.formats.fp8 import codes as fp8
+from ntops_quant.formats.operands import WHOLE_AXIS, Scaled
+from ntops_quant.formats.weight import PackedWeight
 from ntops_quant.kernels.casts import fp8_quant_per_group as group_kernel
+from ntops_quant.language.functions import DeviceFunction, bound
+
+
+class Cast(NamedTuple):
+    """A GEMM's input cast: each `group` of columns becomes e4m3, by a kernel's `rule`."""
+
+    group: int
+    rule: str
+
+    @classmethod
+    def by_group(cls, group: int, pow2: bool) -> "Cast":
+        return cls(group, "pow2 group" if pow2 else "group")
+
+    @classmethod
+    def checked(cls, name: str | None, pow2: bool, weight: PackedWeight) -> "Cast | None":
+        checks.choice("input_quant", name, (None, "fp8_per_group", "fp8_per_token"))
+        group = weight.input_group(name)
+
+        if name == "fp8_per_group":
+            return cls.by_group(group, pow2)
+
+        if pow2:
+            checks.fail("pow2_scale", 'be False unless `input_quant` is "fp8_per_group"', pow2)
+
+        return cls(WHOLE_AXIS, "token") if name else None
+
+    def __call__(self, x: torch.Tensor, by_column: bool = True) -> Scaled:
+        a, group = self.empty(x, len(x), x.shape[1], by_column), min(self.group, x.shape[1])
+        assert a.scale is not None
+        cast_groups(a.values, a.scale, x, group, self.rule, eps=1e-10, launch_dependents_early=True)
+
+        return a
+
+    def empty(self, like: torch.Tensor, rows: int, k: int, by_column: bool = True) -> Scaled:
+        """The scales of rows that are read in order load fastest `by_column`."""
+        groups, codes = -(-k // self.group), runtime.empty(like, (rows, k), torch.float8_e4m3fn)
+
+        # With one kind of pitch, one kernel serves every count.
+        shape = (groups, rows + -rows % 16) if by_column else (rows, groups)
+        scale = runtime.empty(like, shape, torch.float32)
+
+        return Scaled(codes, scale.T[:rows] if by_column else scale, (1, self.group))
+
+    def of_operand(self, target: runtime.Target) -> DeviceFunction:
+        """Return the function by which a GEMM casts a step of its input."""
+        return bound(fp8.cast_operand, pow2=self.rule == "pow2 group", native=target.fp8_dot)
+
+    def of_results(self, dtype: torch.dtype, target: runtime.Target) -> DeviceFunction:
+        """Return the function by which the GEMM before casts its results, rounded to `dtype`."""
+        rounded = getattr(tl, str(dtype).removeprefix("torch."))
+
+        return bound(fp8.cast_rows, dtype=rounded, **self.of_operand(target).keywords)
 
 
 def cast_groups(
@@ -15,7 +73,7 @@ def cast_groups(
     rule: str,
     *,
     up: torch.Tensor | None = None,
-    bound: torch.Tensor | None = None,
+    upper_bound: torch.Tensor | None = None,
     eps: float = 0.0,
     launch_dependents_early: bool = False,
 ) -> None:
@@ -40,4 +98,4 @@ def cast_groups(
         native=target.fp8_dot,
         ptx=target.ptx,
         **tiles._asdict(),
-    )(q=codes, x=x, up=ups[0] if ups else None, scales=factors, bound=bound, eps=eps)
+    )(q=codes, x=x, up=ups[0] if ups else None, scales=factors, bound=upper_bound, eps=eps)

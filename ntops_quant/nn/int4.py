@@ -6,7 +6,6 @@ import torch
 
 import ntops_quant
 from ntops_quant import Int4Weight, checks
-from ntops_quant.formats.int4.weight import check_weight
 from ntops_quant.nn.base import QuantizedLinear, check_experts, frozen
 
 LAYOUT = "compressed-tensors"
@@ -21,7 +20,7 @@ class _Packed(torch.nn.Module):
         super().__init__()
 
         for name, weight in weights.items():
-            check_weight(name, weight)
+            Int4Weight.check(name, weight)
 
             if weight.shape[-1] % 8:
                 checks.fail(name, "have rows of whole words, 8 codes each", weight.shape)

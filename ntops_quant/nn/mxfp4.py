@@ -31,7 +31,7 @@ class Mxfp4Linear(_Packed, QuantizedLinear):
         super().__init__(weight=weight)
         self.bias = frozen(bias)
         _, self.out_features, self.in_features = weight.shape
-        self(weight.tops.new_empty((0, self.in_features), dtype=torch.bfloat16))
+        self(weight.row_scales.new_empty((0, self.in_features), dtype=torch.bfloat16))
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear, scale_mode: str = "even") -> "Mxfp4Linear":

@@ -59,7 +59,7 @@ def block_amax(x: torch.Tensor, block: tuple[int, int]) -> torch.Tensor:
 
 def per_element(scales: torch.Tensor, shape: torch.Size, block: tuple[int, int]) -> torch.Tensor:
     """Give each element of a tensor of `shape` the fp32 scale of its block."""
-    scales = scales if scales.dtype == torch.float32 else from_e8m0(scales)
+    scales = from_e8m0(scales) if scales.itemsize == 1 else scales.float()
 
     for axis, size in _blocked_axes(shape, block):
         scales = scales.index_select(axis, torch.arange(shape[axis], device=scales.device) // size)

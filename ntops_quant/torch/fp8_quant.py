@@ -87,7 +87,7 @@ def fp8_quant_per_token(
     checks.rows("x", x, checks.FLOATS)
     q, scale = _codes_like(x, fmt), scales.allocate(x, (*x.shape[:-1], 1))
     bound = None if scale_ub is None else scales.single("scale_ub", scale_ub, x.device)
-    cast_groups(q, scale, x, x.shape[-1], "token", bound=bound)
+    cast_groups(q, scale, x, x.shape[-1], "token", upper_bound=bound)
 
     return q, scale
 

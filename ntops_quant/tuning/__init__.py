@@ -7,7 +7,7 @@ from ntops_quant.tuning.block_scaled import (
     casts_inside,
     fp8_block_gemm,
 )
-from ntops_quant.tuning.block_scaled_experts import fp8_experts
+from ntops_quant.tuning.block_scaled_experts import INVARIANT_ROWS, fp8_experts
 from ntops_quant.tuning.casts import CastTiles, block_cast, cast, silu_cast
 from ntops_quant.tuning.norm import NormTiles, rms_norm_gated
 from ntops_quant.tuning.rope import RopeTiles, mla_rope_cache
@@ -26,6 +26,7 @@ from ntops_quant.tuning.weight_only import PackedTiles, mxfp4_grouped_gemm, pack
 __all__ = [
     "FEW_ROUTES",
     "GATED_SUM",
+    "INVARIANT_ROWS",
     "ONE_PASS_ROUTES",
     "SORT_CHUNK",
     "SPLIT_SUM",

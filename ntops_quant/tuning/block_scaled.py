@@ -1,4 +1,4 @@
-"""Tiles of the block-scaled FP8 GEMM."""
+"""Tiles of the block-scaled FP8 GEMM. Each limit is a crossover measured on an H100."""
 
 from typing import Any, NamedTuple
 
@@ -9,6 +9,8 @@ from ntops_quant.tuning.sizes import cdiv, ceil_pow2, even_splits
 
 SPLIT_SUM = SumTiles(512, warps=4)
 WIDEN = SumTiles(2048, warps=4)
+
+_LONG_K = 4 * 128  # It fills a pipeline's stages.
 
 # The Hopper back end's tiles: warpgroups, steps in a stage, stages, and an H100's us for a step.
 _PIPELINES = {
@@ -52,53 +54,54 @@ class Fp8Tiles(NamedTuple):
         )
 
         return {
-            "block_m": self.block_m,
             "block_n": self.block_n,
-            "splits": self.splits,
             "warps": self.warps,
             "stages": self.stages,
             "schedule": Loop(self.swap, band=self.band, ahead=self.ahead),
             "pipeline": pipeline if self.groups else None,
             "dependent_launch": True,
-            "launch_dependents_early": self.splits > 1,
         }
 
 
 def fp8_block_gemm(
-    m: int, n: int, k: int, step: int, tall: int, tma: bool, invariant: bool, target: Target
-) -> Fp8Tiles:
+    m: int, n: int, k: int, step: int, tall: int, tma: bool, invariant: bool, target: Target,
+    after_cast: bool = False,
+) -> Fp8Tiles:  # fmt: skip
     """`tall` is the height of a block of weights, and `tma` says whether TMA can load the operands.
 
     A row's bits depend on the back end and the splits, so `invariant` keeps to one and to none.
     """
-    if tma and (m > 32 or invariant or _streams(k)):
-        return _pipeline(m, n, cdiv(k, step), tall, invariant, target.processors)
+    steps = cdiv(k, step)
 
+    # Rows that fill half of a pipeline's lowest tile pay for its set-up, as does a long K.
+    if tma and (m > 32 or invariant or k >= _LONG_K):
+        tiles = _pipeline(m, n, steps, tall, invariant, target.processors)
+
+        # Right after a cast of few rows, the GEMM starts early enough to fetch four steps of
+        # weights while it waits. A K of no more steps than that is slower for it.
+        return tiles._replace(prefetch_steps=4 * (after_cast and m <= 128 and steps > 4))
+
+    # From three rows of tiles on, the plain product shares more than the transposed one saves.
     if target.fp8_dot and m > 128 and not invariant:
         return Fp8Tiles(64, 128, 1, 4)
 
     if target.fp8_dot:
-        return _pointers(m, n, cdiv(k, step), invariant, target)
+        return _transposed(m, n, steps, invariant, target)
 
     if invariant:
         return Fp8Tiles(_height(m), 64, 1, 1, swap=True)
 
-    return stored.winner(Fp8Tiles, target, m, n, k, step) or _portable(m, n, cdiv(k, step), target)
+    return stored.winner(Fp8Tiles, target, m, n, k, step) or _portable(m, n, steps, target)
 
 
 def casts_inside(m: int, n: int, k: int, target: Target) -> bool:
-    """Each column of tiles repeats a cast inside the GEMM. A few cost less than a launch.
+    """Each column of tiles repeats a cast inside the GEMM. 28 on an SM cost as much as a launch.
 
     A pipeline cannot cast, and is the faster even so.
     """
     few = cdiv(n, 64) * cdiv(k, 128) <= 28 * target.processors
 
-    return m <= 16 and few and target.fp8_dot and not (target.tma and _streams(k))
-
-
-def _streams(k: int) -> bool:
-    """Say whether K is long enough to pay for a pipeline's set-up, even with few rows."""
-    return k >= 512
+    return m <= 16 and few and target.fp8_dot and not (target.tma and k >= _LONG_K)
 
 
 def pipeline_tiles(height: int, width: int, splits: int, steps: int, band: int) -> Fp8Tiles:
@@ -118,7 +121,7 @@ def _pipeline(m: int, n: int, steps: int, tall: int, invariant: bool, processors
         height, width, splits = choice
         tiles = cdiv(m, height) * cdiv(n, width)
         busiest = cdiv(tiles * splits, processors) * steps / splits * _PIPELINES[height, width][3]
-        streaming = n * steps / 2.7e4
+        streaming = n * steps / 2.7e4  # The weights, from memory.
         loading = tiles * steps * (min(height, rows) + width) / 3e5  # From L2, which costs power.
         summing = (splits > 1) * (0.6 + splits * max(rows, 64) * n / 2.5e5)
 
@@ -136,16 +139,19 @@ def _pipeline(m: int, n: int, steps: int, tall: int, invariant: bool, processors
     choices = ((*tile, s) for tile in _PIPELINES for s in ((1,) if invariant else (1, 2, 4, 7, 8)))
     height, width, splits = min((choice for choice in choices if suits(*choice)), key=microseconds)
     each = 1 if tall % width else steps // splits
+
+    # A band's rows stay in L2, and more of them fit if they are short.
     tiles = pipeline_tiles(height, width, splits, each, band=8 if steps > 8 else 24)
 
-    return tiles._replace(evict_first=m <= 256, prefetch_steps=4 * (m <= 128))
+    # Up to the tallest tile, each weight is read once.
+    return tiles._replace(evict_first=m <= 256)
 
 
-def _pointers(m: int, n: int, steps: int, invariant: bool, target: Target) -> Fp8Tiles:
+def _transposed(m: int, n: int, steps: int, invariant: bool, target: Target) -> Fp8Tiles:
     """The weights are the left operand. K is split when the tiles cannot fill the GPU."""
     block_m = _height(m)
     tiles = cdiv(m, block_m) * cdiv(n, 64)
-    fills = tiles >= 0.8 * target.processors
+    fills = tiles >= 0.8 * target.processors  # Then a split gains less than its sum costs.
     splits = 1 if fills or invariant else even_splits(2 * target.processors // tiles, steps)
 
     # The fewer programs share an SM, the further ahead each must load.
@@ -156,7 +162,7 @@ def _pointers(m: int, n: int, steps: int, invariant: bool, target: Target) -> Fp
 
 
 def _portable(m: int, n: int, steps: int, target: Target) -> Fp8Tiles:
-    """Each tile widens its operands again, so many rows have that done once, before the GEMM."""
+    """Each tile widens its operands again, so from four rows of tiles on that is done before."""
     if m > 192:
         stages = min(target.shared_bytes // (2 * 256 * 129), 3)
         block_n, warps = (128, 8) if stages > 1 else (64, 4)
@@ -164,6 +170,7 @@ def _portable(m: int, n: int, steps: int, target: Target) -> Fp8Tiles:
 
         return Fp8Tiles(128, block_n, splits, max(stages, 1), warps, widened=True)
 
+    # Three stages of these tiles, and of their widened copies, take 128 KiB.
     if m > 64 and target.shared_bytes >= 1 << 17:
         splits = even_splits(2 * target.processors // (cdiv(m, 64) * cdiv(n, 128)), steps)
 

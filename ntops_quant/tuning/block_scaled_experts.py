@@ -1,10 +1,19 @@
-"""Tiles of the block-scaled FP8 GEMM by expert."""
+"""Tiles of the block-scaled FP8 GEMM by expert. Each limit is a crossover measured on an H100."""
 
 import math
 
 from ntops_quant.runtime import Target
 from ntops_quant.tuning.block_scaled import Fp8Tiles, pipeline_tiles
-from ntops_quant.tuning.sizes import cdiv
+from ntops_quant.tuning.routes import QUICK_SEARCH
+from ntops_quant.tuning.sizes import cdiv, holds
+
+# For `batch_invariant`, every batch takes the tiles of this many rows for an expert: a pipeline of
+# the least height, which reads weights at the memory's pace and still fills the tensor cores.
+INVARIANT_ROWS = 32
+
+# Up to this many rows, an expert mostly has one tile of 128, so each weight is read once and the
+# memory sets the pace.
+_STREAMING_ROWS = 80
 
 _TWO_ON_AN_SM = Fp8Tiles(64, 128, 1, 2, groups=1, steps=2, band=1, resident=2, listed=True)
 
@@ -16,70 +25,75 @@ def fp8_experts(
 
     For the `role` "gate_up", a tile has `block_n` of the gate rows and as many of the up rows.
     """
-    tiles = _by_rows(rows, experts, n, k, role, tma, target)
-
-    return tiles._replace(evict_first=rows <= 80 * experts)
-
-
-def _by_rows(
-    rows: int, experts: int, n: int, k: int, role: str, tma: bool, target: Target
-) -> Fp8Tiles:
-    per_expert, steps = rows / experts, cdiv(k, 128)
+    per_expert = rows / experts
     wide = min(rows, experts) * cdiv(n, 128)  # The tiles, if each busy expert has one row of them.
+    tiles = _pipeline(per_expert, wide / target.processors, n, k, role) if tma else None
+    tiles = tiles or _transposed(per_expert, wide < target.processors, experts, role, target)
 
-    if tma and role == "gate_up" and wide < target.processors // 2:
-        width = 32 if 4 * wide <= target.processors else 64
+    return tiles._replace(evict_first=per_expert <= _STREAMING_ROWS)
+
+
+def _pipeline(per_expert: float, waves: float, n: int, k: int, role: str) -> Fp8Tiles | None:
+    steps, height, low = cdiv(k, 128), 64 if holds(64, per_expert) else 128, holds(32, per_expert)
+
+    # Wide tiles would leave half of the SMs, or three quarters, without work.
+    if role == "gate_up" and waves < 1 / 2:
+        width = 32 if waves <= 1 / 4 else 64
 
         return pipeline_tiles(64, width, 1, math.gcd(steps, 2), band=1)._replace(listed=True)
 
     # More steps to a stage read longer runs of each row, which the memory serves faster.
-    if tma and role == "plain" and per_expert <= 24 and steps % 4 == 0 and wide > target.processors:
+    if role == "plain" and low and steps % 4 == 0 and waves > 1:
         return Fp8Tiles(64, 64, 1, 3, groups=1, steps=4, band=1, listed=True)
 
-    # A pipeline suits a long down projection with few rows too, if wide tiles have cast its rows.
+    # With few rows, a down projection's pipeline needs three stages of two steps to fill, and
+    # several tiles for each SM to pay for its set-up. Wide gate/up tiles must have cast its rows.
     inner = n if role == "gate_up" else k
-    streams = inner >= 768 and inner % 256 == 0 and wide >= 4 * target.processors
+    streams = inner >= 3 * 256 and inner % 256 == 0 and waves >= 4
 
-    if tma and role == "down" and per_expert <= 22 and streams:
-        return _TWO_ON_AN_SM._replace(prefetch_steps=6)
+    if role == "down" and low:
+        return _TWO_ON_AN_SM._replace(prefetch_steps=6) if streams else None
 
     # Narrow tiles share out more evenly. Each tile of the down projection must then cast its rows,
-    # and with a small hidden size there are few of those.
-    narrow = k <= 2048 and not streams
+    # which is cheap for half a tile of rows and at most 16 tiles across.
+    narrow = per_expert <= 8 and k <= 16 * 128 and not streams
 
-    if tma and role == "gate_up" and per_expert <= 8 and steps % 2 == 0 and narrow:
+    if role == "gate_up" and steps % 2 == 0 and narrow:
         return Fp8Tiles(64, 64, 1, 3, groups=1, steps=2, band=1, listed=True)
 
-    if tma and role == "gate_up" and per_expert <= 80 and steps % 2 == 0:
-        height = 64 if per_expert <= 48 else 128
-
+    if role == "gate_up" and steps % 2 == 0 and per_expert <= _STREAMING_ROWS:
         return Fp8Tiles(height, 128, 1, 2, 8, height // 64, steps=2, band=1, listed=True)
 
-    if tma and (per_expert > 22 or role == "gate_up"):
-        height = 64 if per_expert <= 48 else 128
+    if role == "plain" and low:
+        return None
 
-        # Two programs on an SM hide each other's epilogues, which are most of a short K's work.
-        if role == "down" and steps == 2 and height == 64:
-            return _TWO_ON_AN_SM
+    # Two programs on an SM hide each other's epilogues, which are most of a short K's work.
+    if role == "down" and steps == 2 and height == 64:
+        return _TWO_ON_AN_SM
 
-        if role == "down" and steps <= 2:
-            return Fp8Tiles(height, 128, 1, 4, groups=1, band=1, resident=2, listed=True)
+    if role == "down" and steps <= 2:
+        return Fp8Tiles(height, 128, 1, 4, groups=1, band=1, resident=2, listed=True)
 
-        tiles = pipeline_tiles(height, 128, 1, 1 if role == "gate_up" else steps, band=1)
+    tiles = pipeline_tiles(height, 128, 1, 1 if role == "gate_up" else steps, band=1)
 
-        return tiles._replace(listed=True)
+    return tiles._replace(listed=True)
 
-    height = 16 if per_expert <= 12 else 32 if per_expert <= 22 else 64
+
+def _transposed(per_expert: float, idle: bool, experts: int, role: str, target: Target) -> Fp8Tiles:
+    """For the Triton back end. `idle` says that tiles of 128 columns would not fill the GPU."""
+    # A second tile of 16 rows costs little, so some experts may need one.
+    height = 16 if holds(16, per_expert, 1) else 32 if holds(32, per_expert) else 64
 
     if not target.fp8_dot:
         return Fp8Tiles(height, 64, 1, 1, band=1, swap=True)
 
-    if role == "gate_up" and wide < target.processors:
+    # With one program on an SM, only a deep prefetch hides the memory's latency.
+    if role == "gate_up" and idle:
         return Fp8Tiles(height, 64, 1, 8, band=1, swap=True)
 
     if role == "plain" and height < 64:
         return Fp8Tiles(height, 64, 1, 4, band=1, swap=True)
 
-    listed = role == "down" and experts > 64 and height > 16
+    listed = role == "down" and experts > QUICK_SEARCH and height > 16
 
     return Fp8Tiles(height, 128, 1, 3, band=1, swap=height < 64, listed=listed)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ntops_quant.tuning.sizes import ceil_pow2
+from ntops_quant.tuning.sizes import FILLS_THE_GPU, ceil_pow2
 
 
 class CastTiles(NamedTuple):
@@ -13,7 +13,9 @@ class CastTiles(NamedTuple):
 
 def cast(elements: int, group: int, whole: bool, bits: int = 8) -> CastTiles:
     """Tile groups of `group` values; a program that finds their scales needs them `whole`."""
-    small = elements < 1 << 20
+    small = elements < FILLS_THE_GPU
+
+    # The registers of 16 warps hold a group of 32768, which is then read once.
     chunk = min(ceil_pow2(group), 32768 if whole else 1024)
 
     # A wide row is one program's. Fewer threads repeat less work, and more finish sooner.
@@ -33,10 +35,13 @@ def silu_cast(elements: int, group: int) -> CastTiles:
     """Each value takes an exponential and a division, so a small call uses twice the threads."""
     tiles = cast(elements, group, True)
 
-    return tiles._replace(block=max(1, tiles.block // 2)) if elements < 1 << 19 else tiles
+    return (
+        tiles._replace(block=max(1, tiles.block // 2)) if elements < FILLS_THE_GPU // 2 else tiles
+    )
 
 
 def block_cast(height: int, group: int) -> CastTiles:
+    """A tile holds a block of 128 x 128 whole, with 64 values for each thread."""
     chunk = min(ceil_pow2(group), 1024)
     block = min(ceil_pow2(height), 16384 // chunk)
 

@@ -11,4 +11,5 @@ class RopeTiles(NamedTuple):
 
 
 def mla_rope_cache(heads: int) -> RopeTiles:
+    """With 32 heads of 64, each thread rotates 16 values: two loads of 16 bytes."""
     return RopeTiles(min(ceil_pow2(heads), 32), warps=4)

@@ -1,6 +1,5 @@
 import copy
 import copyreg
-import dataclasses
 import io
 import pickle
 import time
@@ -108,13 +107,14 @@ def test_copies_and_pickles():
     weight = pack_mxfp4_weight(*(tensors := checkpoint(2, 16, 64)))
 
     class FieldsAlone(pickle.Pickler):
-        """Writes what a plain dataclass would."""
+        """Writes what the first release did."""
 
         def reducer_override(self, value):
             if value is not weight:
                 return NotImplemented
 
-            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            names = "words", "scales", "spread", "blocks_shape", "scales_dtype"
+            fields = {name: getattr(value, name) for name in names} | {"tops": value.row_scales}
 
             return copyreg.__newobj__, (Mxfp4Weight,), fields
 
@@ -149,7 +149,7 @@ def test_packing_a_gpt_oss_120b_layer_is_quick_and_needs_little_scratch():
     [
         (randn(2, 8, 32), random_bytes(2, 8, 2), "`blocks` must have dtype torch.uint8"),
         (random_bytes(2, 8, 24), random_bytes(2, 8, 2), "K a multiple of 32; got .2, 8, 24"),
-        (random_bytes(8, 32), random_bytes(8, 2), "`blocks` must have shape"),
+        (random_bytes(8, 32), random_bytes(1, 8, 2), "`blocks` must have shape"),
         (random_bytes(0, 8, 32), random_bytes(0, 8, 2), "`blocks` must have shape"),
         (random_bytes(2, 8, 32), random_bytes(2, 2, 8), r"`scales` must have shape \(2, 8, 2\)"),
         (random_bytes(2, 8, 32), randn(2, 8, 2), "`scales` must have dtype"),
@@ -160,9 +160,11 @@ def test_bad_checkpoint(blocks, scales, message):
         pack_mxfp4_weight(blocks, scales)
 
 
-def test_the_shape_follows_the_fields():
-    weight = pack_mxfp4_weight(*checkpoint(3, 16, 64))
-    weight.words, weight.scales, weight.tops = weight.words[:2], weight.scales[:2], weight.tops[:2]
-    weight.blocks_shape = 2, *weight.blocks_shape[1:]
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_matrix_needs_no_axis_of_experts(flat):
+    blocks, scales = (tensor[0] for tensor in checkpoint(1, 20, 32))
+    tensors = blocks.flatten(1) if flat else blocks, scales
+    weight = pack_mxfp4_weight(*tensors)
 
-    assert weight.shape == tuple(weight.as_tensors()[1][1:]) == (2, 16, 64)
+    assert weight.shape == Mxfp4Weight.from_tensors(*weight.as_tensors()).shape == (20, 32)
+    assert_holds(weight, tensors)

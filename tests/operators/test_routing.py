@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ntops_quant import tuning
-from ntops_quant.layers import rows as routing
+from ntops_quant.layers import Rows
 from tests.support import DEVICE
 
 
@@ -17,7 +17,8 @@ def test_the_sort_is_stable_and_leaves_out_routes_without_an_expert(tokens, mapp
 def test_the_sort_takes_the_last_route_at_each_size_of_block(routes, more):
     ids = torch.zeros((routes + more, 1), dtype=torch.int32, device=DEVICE)
     ids[-1] = 1
-    found = routing.route(ids, ids.float(), None, 2)
+    found = Rows.of_routes(ids, ids.float(), None, 2)
+    found.sort(False)
 
     assert found.ends.tolist() == [len(ids) - 1, len(ids)]
     assert found.order.tolist() == list(range(len(ids)))
@@ -34,7 +35,8 @@ def check(tokens, experts, mapped):
     ids = torch.randint(-1, experts + 1, (tokens, 3), device=DEVICE)
     ids[0, 0], ids[-1, -1] = 2**32, -(2**32)
     expert_map = torch.randperm(experts, device=DEVICE) - 1 if mapped else None
-    routes = routing.route(ids, ids.float(), expert_map, experts)
+    routes = Rows.of_routes(ids, ids.float(), expert_map, experts)
+    routes.sort(False)
 
     known = (ids >= 0) & (ids < experts)
     chosen = torch.where(known, expert_map[ids * known] if mapped else ids, -1).flatten()

@@ -1,6 +1,5 @@
 """The interpreter accepts code that the compiler rejects, so each variant is compiled for sm_90."""
 
-import dataclasses
 import itertools
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 import ntops_quant
 from benchmarks.harness import ablations
 from ntops_quant import tuning
-from ntops_quant.layers import rows as routing
+from ntops_quant.layers import Rows
 from ntops_quant.runtime.compiler import offline
 from ntops_quant.runtime.target import HOPPER
 from tests.machine_code import compiled, count, loops, meta, overwritten_operands, product_loops
@@ -34,7 +33,7 @@ def experts(rows, dtype=BF16, spread=0, uniform=False):
     weight = ntops_quant.pack_mxfp4_weight(
         meta(32, 5760, 1440, dtype=torch.uint8), meta(32, 5760, 90, dtype=torch.uint8)
     )
-    weight = dataclasses.replace(weight, spread=spread)
+    weight.spread = spread
     x = meta(32, rows // 32, 2880, dtype=dtype) if uniform else meta(rows, 2880, dtype=dtype)
     offs = None if uniform else meta(32, dtype=torch.int32)
 
@@ -209,7 +208,7 @@ def test_other_fp8_experts_are_on_the_tensor_cores(tokens, size):
 )
 def test_the_sort_prefetches_only_weights_that_lie_in_one_aligned_run(view, fetches):
     ids, weights = meta(16, 8, dtype=torch.int32), view(meta(128, 1536, 2048, dtype=E4M3))
-    (code,) = compiled(lambda: routing.route(ids, ids.float(), None, 128, weights))
+    (code,) = compiled(lambda: Rows.of_routes(ids, ids.float(), None, 128).sort(False, weights))
 
     assert count(code, "UBLKPF") == fetches
 

@@ -59,8 +59,19 @@ def test_every_public_name_is_documented():
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_public_function_documents_each_parameter(name):
+    """One that is another function under a format's name documents only what differs."""
     function = getattr(ntops_quant, name)
-    section = inspect.getdoc(function).partition("\nArgs:\n")[2].partition("\n\n")[0]
-    documented = re.findall(r"^    (\w+): \S", section, re.MULTILINE)
+    own, parameters = documented(function), set(inspect.signature(function).parameters)
+    generic = re.match(r"This is `(\w+)`", inspect.getdoc(function))
 
-    assert sorted(documented) == sorted(inspect.signature(function).parameters)
+    assert (
+        own
+        <= parameters
+        <= own.union(documented(getattr(ntops_quant, generic[1])) if generic else ())
+    )
+
+
+def documented(function):
+    section = inspect.getdoc(function).partition("\nArgs:\n")[2].partition("\n\n")[0]
+
+    return set(re.findall(r"^    (\w+): \S", section, re.MULTILINE))

@@ -9,16 +9,16 @@ import triton
 import triton.language as tl
 
 from ntops_quant.formats import run_tiles
-from ntops_quant.formats.decoder import WeightFormat
+from ntops_quant.formats.operands import Decoder
 
 
 @functools.cache
-def weight_format(group: int, stored: str, dtype: str, ptx: bool, free_joins: bool) -> WeightFormat:
+def decoder(group: int, stored: str, dtype: str, ptx: bool, free_joins: bool) -> Decoder:
     """Decode to `dtype`, with scales that are `stored` as "bfloat16", "float16" or "float32"."""
     function = decode_packed if ptx and free_joins else decode_by_shifts
     decode = functools.partial(function, stored=getattr(tl, stored), dtype=getattr(tl, dtype))
 
-    return WeightFormat("int4", group, 16 if stored == "float32" else 8, decode)
+    return Decoder("int4", group, 16 if stored == "float32" else 8, decode)
 
 
 @triton.jit
@@ -26,7 +26,7 @@ def decode_packed(
     words: tl.tensor,
     scales: tl.tensor,
     zeros: "tl.tensor | None",  # Triton 3.1 would evaluate the `|`.
-    tops: None,
+    row_scales: None,
     stored: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:
@@ -57,7 +57,7 @@ def decode_by_shifts(
     words: tl.tensor,
     scales: tl.tensor,
     zeros: "tl.tensor | None",  # Triton 3.1 would evaluate the `|`.
-    tops: None,
+    row_scales: None,
     stored: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:

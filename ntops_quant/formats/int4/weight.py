@@ -1,33 +1,23 @@
 """INT4 weights, packed for the weight-only GEMM."""
 
-from typing import Any, NamedTuple
+import functools
 
 import torch
-import torch.nn.functional as F
 
 from ntops_quant import checks
 from ntops_quant.formats import runs
-from ntops_quant.formats.decoder import WeightFormat
 from ntops_quant.formats.int4 import layout as int4_layout
-from ntops_quant.formats.int4 import tile as int4_tile
+from ntops_quant.formats.int4 import tile
 from ntops_quant.formats.int4.layout import LAYOUTS
+from ntops_quant.formats.operands import Encoded
 from ntops_quant.formats.weight import PackedWeight
 from ntops_quant.runtime import Target
-
-
-class _Form(NamedTuple):
-    shape: tuple[int, ...]
-    group_size: int
-    scales_dtype: torch.dtype
-    layout: str
 
 
 class Int4Weight(PackedWeight):
     """Weights `[N, K]` or `[E, N, K]` as `pack_int4_weight` lays them out.
 
-    As an attribute of a module it moves with that module. Its `state_dict` entries are the
-    `packed`, `scales` and any `zeros` that it was packed from. Store those: the layout here may
-    change between releases.
+    Their `state_dict` entries are the `packed`, `scales` and any `zeros` that were packed.
 
     Attributes:
         shape: `(N, K)` or `(E, N, K)`.
@@ -36,80 +26,60 @@ class Int4Weight(PackedWeight):
         layout: That of the checkpoint.
     """
 
+    _TAG, _PACKER = 2, "pack_int4_weight"
+    _BUFFERS = "words", "scales", "zeros"
+    _FIELDS = "shape", "group_size", "scales_dtype", "layout"
     _ENTRIES = "packed", "scales", "zeros"
 
+    words: torch.Tensor
     scales: torch.Tensor
     zeros: torch.Tensor | None
-
-    def __init__(self, tensors: list[torch.Tensor], form: _Form) -> None:
-        super().__init__()
-        self.shape, self.group_size, self.scales_dtype, self.layout = form
-        experts, n, k = (0, *self.shape)[-3:]
-        kinds = checks.FLOATS.index(self.scales_dtype), LAYOUTS.index(self.layout)
-        self._numbers = [experts, n, k, self.group_size, *kinds]
-
-        for name, tensor in zip(("words", "scales", "zeros"), (*tensors, None), strict=False):
-            self.register_buffer(name, tensor, persistent=False)
+    group_size: int
+    scales_dtype: torch.dtype
+    layout: str
 
     @property
     def dtype(self) -> torch.dtype:
         """That of the packed codes."""
         return self.words.dtype
 
-    def to(self, device: torch.device | str | int) -> "Int4Weight":  # type: ignore[override]
-        """Return these weights on `device`. Like a tensor's `to`, it leaves this object alone."""
-        return self.from_tensors(
-            [t.to(torch.device(device)) for t in self.buffers()], self._numbers
-        )
-
-    def for_kernel(self, x: torch.Tensor, target: Target) -> tuple[WeightFormat, dict[str, Any]]:
-        """Return how the GEMM decodes these weights to multiply `x`, and what it reads."""
+    def operand(self, x: torch.Tensor, target: Target) -> Encoded:
         dtypes = (str(dtype).removeprefix("torch.") for dtype in (self.scales_dtype, x.dtype))
         whole = self.group_size == self.shape[-1]
         group = self.group_size + (-self.group_size % 256 if whole else 0)  # No tile straddles it.
-        tensors = {"codes": self.words, "scales": self.scales, "zeros": self.zeros, "tops": None}
+        decoder = tile.decoder(group, *dtypes, target.ptx, target.free_joins)
 
-        return int4_tile.weight_format(group, *dtypes, target.ptx, target.free_joins), tensors
-
-    def as_tensors(self) -> tuple[list[torch.Tensor], list[int]]:
-        """Return what a registered op takes in place of these weights."""
-        return [tensor for tensor in self._buffers.values() if tensor is not None], self._numbers
+        return Encoded(self.shape, decoder, self.words, self.scales, self.zeros)
 
     @classmethod
     def from_tensors(cls, tensors: list[torch.Tensor], numbers: list[int]) -> "Int4Weight":
-        experts, n, k, group, dtype, layout = numbers
-        shape = (experts, n, k) if experts else (n, k)
-
         return cls(
-            [t.contiguous() for t in tensors],
-            _Form(shape, group, checks.FLOATS[dtype], LAYOUTS[layout]),
+            [tensor.contiguous() for tensor in tensors],
+            shape=tuple(numbers[0 if numbers[0] else 1 : 3]),
+            group_size=numbers[3],
+            scales_dtype=checks.FLOATS[numbers[4]],
+            layout=LAYOUTS[numbers[5]],
         )
 
-    def __repr__(self) -> str:
+    def _as_numbers(self) -> list[int]:
+        kinds = checks.FLOATS.index(self.scales_dtype), LAYOUTS.index(self.layout)
+
+        return [*(0, *self.shape)[-3:], self.group_size, *kinds]
+
+    def _kind(self) -> str:
         return (
-            f"Int4Weight(shape={self.shape}, group_size={self.group_size}, device='{self.device}')"
+            f"{self.shape} in groups of {self.group_size}, with {self.scales_dtype} scales and"
+            f" {'no ' * (self.zeros is None)}zero points"
         )
 
     def _unpacked(self) -> tuple[torch.Tensor | None, ...]:
         return unpack_int4_weight(self, layout=self.layout)
 
+    def _repacked(self, *tensors: torch.Tensor) -> "Int4Weight":
+        return pack_int4_weight(*tensors, layout=self.layout)
+
     def _required(self) -> tuple[str, ...]:
         return self._ENTRIES[: 2 + (self.zeros is not None)]
-
-    def _load(self, tensors: list[torch.Tensor], prefix: str, assign: bool) -> str | None:
-        loaded = pack_int4_weight(*tensors, layout=self.layout)
-        ours, theirs = (
-            f"{w.shape} in groups of {w.group_size}, with {w.scales_dtype} scales and"
-            f" {'no ' * (w.zeros is None)}zero points"
-            for w in (self, loaded)
-        )
-
-        if ours != theirs:
-            return f"`{prefix}*` must hold weights of {ours}; got {theirs}."
-
-        self._take(loaded, assign)
-
-        return None
 
 
 def pack_int4_weight(
@@ -135,21 +105,22 @@ def pack_int4_weight(
             (which stores each less one) and "awq". Without them, each is 8.
         layout: "ntops" for what `int4_quant` gives, "compressed-tensors", "gptq" or "awq".
     """
-    form = _checked(packed, scales, zeros, layout)
-    experts, n, k = (1, *form.shape)[-3:]
+    shape, size = _checked(packed, scales, zeros, layout)
+    experts, n, k = (1, *shape)[-3:]
     packed, scales = (tensor.reshape(experts, *tensor.shape[-2:]) for tensor in (packed, scales))
-    words = packed.new_empty((experts, -(-k // 64), -(-n // 16) * 128), dtype=torch.int32)
-
-    for some in runs.batches(experts, n * k // 2):
-        codes = F.pad(int4_layout.read_codes(packed[some], layout), (0, -k % 64 // 2, 0, -n % 16))
-        words[some] = runs.pack_codes(codes.unflatten(-1, (-1, 16)), int4_layout.BITS)
-
+    words = runs.pack(
+        packed, int4_layout.BITS, n, k, lambda part: int4_layout.read_codes(part, layout)
+    )
     groups = [scales.detach().mT if int4_layout.is_transposed(layout) else scales.detach()]
 
     if zeros is not None:
         groups.append(int4_layout.read_zeros(zeros, layout, n).reshape(experts, n, -1).short())
 
-    return Int4Weight([words, *map(int4_layout.pack_groups, groups)], form)
+    tensors = [words, *map(int4_layout.pack_groups, groups)]
+
+    return Int4Weight(
+        tensors, shape=shape, group_size=size, scales_dtype=scales.dtype, layout=layout
+    )
 
 
 def unpack_int4_weight(
@@ -165,7 +136,7 @@ def unpack_int4_weight(
         `zeros` is None if none were packed, unless the weights go to "gptq" or "awq" from another
         layout: their checkpoints always have zero points.
     """
-    check_weight("weight", weight)
+    Int4Weight.check("weight", weight)
     checks.choice("layout", layout, LAYOUTS)
     (*batch, n, k), transposed = weight.shape, int4_layout.is_transposed(layout)
     scales = int4_layout.unpack_groups(weight.scales, weight.scales_dtype, n)
@@ -187,37 +158,24 @@ def unpack_int4_weight(
         elif transposed and zeros is None:
             zeros = torch.full_like(scales, 8, dtype=torch.uint8)
 
-    codes = (
-        runs.unpack_codes(weight.words[some], int4_layout.BITS).flatten(2)[:, :n, : k // 2]
-        for some in runs.batches(len(scales), n * k // 2)
-    )
-    packed = torch.cat([int4_layout.write_codes(part, layout) for part in codes])
+    write = functools.partial(int4_layout.write_codes, layout=layout)
+    packed = runs.unpack(weight.words, int4_layout.BITS, n, k, write)
 
     def stored(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone(memory_format=torch.contiguous_format).view(*batch, *tensor.shape[1:])
 
     points = None if zeros is None else stored(int4_layout.write_zeros(zeros, layout))
 
-    return stored(packed), stored(scales.mT if transposed else scales), points
-
-
-def check_weight(name: str, weight: object, axes: str = "") -> None:
-    if not isinstance(weight, Int4Weight):
-        checks.fail(name, "come from `pack_int4_weight`", type(weight).__name__, TypeError)
-
-    if axes and len(weight.shape) != len(axes):
-        checks.fail(name, f"have shape ({', '.join(axes)})", weight.shape)
+    return packed if batch else packed[0], stored(scales.mT if transposed else scales), points
 
 
 def _checked(
     packed: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, layout: str
-) -> _Form:
+) -> tuple[tuple[int, ...], int]:
+    """Return the weights' shape, and the size of a group."""
     checks.choice("layout", layout, LAYOUTS)
     checks.tensor("packed", packed, (torch.uint8 if layout == "ntops" else torch.int32,))
-
-    if packed.ndim not in (2, 3) or not packed.numel():
-        checks.fail("packed", "have two or three axes, none empty", f"shape {tuple(packed.shape)}")
-
+    checks.matrices("packed", packed)
     batch, (n, k) = packed.shape[:-2], int4_layout.sizes(packed, layout)
     order = -1 if int4_layout.is_transposed(layout) else 1
     why = f" for `packed` of {tuple(packed.shape)} in the layout {layout!r}"
@@ -244,4 +202,4 @@ def _checked(
             why,
         )
 
-    return _Form((*batch, n, k), size, scales.dtype, layout)
+    return (*batch, n, k), size

@@ -16,27 +16,27 @@ from ntops_quant import runtime
 MAX_SPREAD = {torch.bfloat16: 64, torch.float16: 24}
 
 
-def current(tops: torch.Tensor, known: int) -> int:
-    """Return the spread to go by, for a holder of `tops` that last knew it as `known`."""
+def current(row_scales: torch.Tensor, known: int) -> int:
+    """Return the spread to go by, for a holder of `row_scales` that last knew it as `known`."""
     if is_dynamo_compiling():  # The op asks again when it runs.
         return known
 
-    loaded = getattr(tops.untyped_storage(), "loaded_spread", 0)
+    loaded = getattr(row_scales.untyped_storage(), "loaded_spread", 0)
 
     return loaded if loaded > known else known
 
 
-def note_load(tops: torch.Tensor, spread: int) -> None:
-    storage: Any = tops.untyped_storage()
+def note_load(row_scales: torch.Tensor, spread: int) -> None:
+    storage: Any = row_scales.untyped_storage()
     storage.loaded_spread = spread
 
 
 def note_use(weight: Any, x: torch.Tensor) -> None:
     """A CUDA graph keeps the kernel that multiplies `x` now, so later loads must suit that one."""
     if runtime.is_captured(x) and weight.spread <= MAX_SPREAD[x.dtype]:
-        storage = weight.tops.untyped_storage()
-        storage.captured_spread = min(MAX_SPREAD[x.dtype], most_loadable(weight.tops))
+        storage = weight.row_scales.untyped_storage()
+        storage.captured_spread = min(MAX_SPREAD[x.dtype], most_loadable(weight.row_scales))
 
 
-def most_loadable(tops: torch.Tensor) -> int:
-    return getattr(tops.untyped_storage(), "captured_spread", 255)
+def most_loadable(row_scales: torch.Tensor) -> int:
+    return getattr(row_scales.untyped_storage(), "captured_spread", 255)

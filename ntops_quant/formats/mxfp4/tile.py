@@ -6,22 +6,22 @@ import triton
 import triton.language as tl
 
 from ntops_quant.formats import run_tiles, scaling
-from ntops_quant.formats.decoder import WeightFormat
+from ntops_quant.formats.operands import Decoder
 from ntops_quant.language import rowwise
 
 
 @functools.cache
-def weight_format(dtype: str | None, ptx: bool, free_joins: bool) -> WeightFormat:
+def decoder(dtype: str | None, ptx: bool, free_joins: bool) -> Decoder:
     """Decode to "bfloat16" or "float16" or, for scales that spread too wide for those, to fp32."""
     if dtype is None:
-        return WeightFormat("mxfp4", 64, 8, decode_absolute, None, scaling.widen)
+        return Decoder("mxfp4", 64, 8, decode_absolute, None, scaling.widen)
 
     if free_joins:
         decode = functools.partial(decode_relative, dtype=getattr(tl, dtype), ptx=ptx)
     else:
         decode = functools.partial(decode_by_shifts, dtype=getattr(tl, dtype))
 
-    return WeightFormat("mxfp4", 64, 8, decode, rescale)
+    return Decoder("mxfp4", 64, 8, decode, rescale)
 
 
 @triton.jit
@@ -29,11 +29,11 @@ def decode_relative(
     words: tl.tensor,
     scales: tl.tensor,
     zeros: None,
-    tops: tl.tensor,
+    row_scales: tl.tensor,
     dtype: tl.constexpr,
     ptx: tl.constexpr,
 ) -> tl.tensor:
-    """Return the `[rows, K]` weights in `dtype`, each row divided by 2^(its top byte - 128)."""
+    """Return the `[rows, K]` weights in `dtype`, each row divided by 2^(`row_scales` - 128)."""
     pairs = _pairs(words)
 
     if not ptx:
@@ -50,7 +50,7 @@ def decode_relative(
 
 @triton.jit
 def decode_by_shifts(
-    words: tl.tensor, scales: tl.tensor, zeros: None, tops: tl.tensor, dtype: tl.constexpr
+    words: tl.tensor, scales: tl.tensor, zeros: None, row_scales: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
     """This is `decode_relative` without joins, on the axes of `run_tiles.rows_last`."""
     groups: tl.constexpr = words.shape[0] * 2
@@ -75,16 +75,18 @@ def decode_by_shifts(
 
 @rowwise
 @triton.jit
-def rescale(sums: tl.tensor, tops: tl.tensor) -> tl.tensor:
+def rescale(sums: tl.tensor, row_scales: tl.tensor) -> tl.tensor:
     """Undo `decode_relative`'s division."""
-    return sums * (scaling.decode_e8m0(tops) * 0.5)
+    return sums * (scaling.decode_e8m0(row_scales) * 0.5)
 
 
 @triton.jit
-def decode_absolute(words: tl.tensor, scales: tl.tensor, zeros: None, tops: tl.tensor) -> tl.tensor:
+def decode_absolute(
+    words: tl.tensor, scales: tl.tensor, zeros: None, row_scales: tl.tensor
+) -> tl.tensor:
     """Return the `[rows, K]` weights in fp32, whatever their scales."""
-    top = tl.reshape(tops, (tops.shape[1], 1, 1, 1)).to(tl.int32)
-    byte = (_plain_scale_bytes(scales) + top - 254) & 255
+    largest = tl.reshape(row_scales, (row_scales.shape[1], 1, 1, 1)).to(tl.int32)
+    byte = (_plain_scale_bytes(scales) + largest - 254) & 255
 
     return run_tiles.as_matrix(_codes(_pairs(words)) * scaling.decode_e8m0(byte)[:, :, :, :, None])
 

@@ -12,7 +12,7 @@ import ntops_quant
 from ntops_quant import nn
 from ntops_quant.integrations.transformers import experts, layers, rules, stored
 from ntops_quant.nn.int4 import LAYOUT
-from ntops_quant.reference.experts import activate
+from ntops_quant.reference.generic import activate
 
 Options = dict[str, Any]
 

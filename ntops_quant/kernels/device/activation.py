@@ -31,20 +31,20 @@ def silu_mul(a: tl.tensor, b: tl.tensor, ptx: tl.constexpr) -> tl.tensor:
 @rowwise
 @triton.jit
 def gated(
-    g: tl.tensor, u: tl.tensor, first: tl.tensor, second: tl.tensor, name: tl.constexpr
+    g: tl.tensor, u: tl.tensor, alpha: tl.tensor, limit: tl.tensor, name: tl.constexpr
 ) -> tl.tensor:
-    """Join an expert's gates and up values, in fp32. The activation takes up to two numbers."""
+    """Join an expert's gates and up values, in fp32. For "situ", the numbers are the caps."""
     if name == "situ":
-        value = _capped(g, first) * gate(g, "sigmoid") * _capped(u, second)
+        value = _capped(g, alpha) * gate(g, "sigmoid") * _capped(u, limit)
     elif name == "silu":
         value = gate(g, "swish") * u
     else:
-        g = tl.minimum(g, second, propagate_nan=tl.PropagateNan.ALL)
-        u = tl.minimum(u, second, propagate_nan=tl.PropagateNan.ALL)
-        u = tl.maximum(u, -second, propagate_nan=tl.PropagateNan.ALL)
+        g = tl.minimum(g, limit, propagate_nan=tl.PropagateNan.ALL)
+        u = tl.minimum(u, limit, propagate_nan=tl.PropagateNan.ALL)
+        u = tl.maximum(u, -limit, propagate_nan=tl.PropagateNan.ALL)
 
         if name == "swigluoai":
-            value = g * gate(g * first, "sigmoid") * (u + 1.0)
+            value = g * gate(g * alpha, "sigmoid") * (u + 1.0)
         else:
             value = gate(g, "swish") * u
 
@@ -53,14 +53,14 @@ def gated(
 
 @rowwise
 @triton.jit
-def gated_rows(h: tl.tensor, first: tl.tensor, second: tl.tensor, name: tl.constexpr) -> tl.tensor:
+def gated_rows(h: tl.tensor, alpha: tl.tensor, limit: tl.tensor, name: tl.constexpr) -> tl.tensor:
     """This is `gated` for rows that hold the gates and then the up values; gpt-oss's, in turn."""
     if name == "swigluoai":
         g, u = tl.split(tl.reshape(h, (h.shape[0], h.shape[1] // 2, 2)))
     else:
         g, u = tl.split(tl.permute(tl.reshape(h, (h.shape[0], 2, h.shape[1] // 2)), (0, 2, 1)))
 
-    return gated(g, u, first, second, name)
+    return gated(g, u, alpha, limit, name)
 
 
 @triton.jit

@@ -53,14 +53,14 @@ def arrangement_gated(y, gates, ups, *rest, block):
 
 
 @named("sum_gated_splits")
-def application_gated(y, gates, ups, first, second, activate):
+def application_gated(y, gates, ups, alpha, limit, activate):
     g, u = gates[0], ups[0]
 
     for i in ntl.static_range(1, gates.shape[0]):
         g += gates[i]
         u += ups[i]
 
-    y = activate(g, u, first, second)
+    y = activate(g, u, alpha, limit)
 
 
 def premake_gated(*, n: int, splits: int, block: int, activate: DeviceFunction) -> Pair:
@@ -68,7 +68,7 @@ def premake_gated(*, n: int, splits: int, block: int, activate: DeviceFunction) 
     tensors = (
         Tensor(shape=(None, n), name="y"),
         *(Tensor(shape=(splits, None, n), other=0, name=name) for name in ("gates", "ups")),
-        *(Tensor(0, name=name) for name in ("first", "second")),
+        *(Tensor(0, name=name) for name in ("alpha", "limit")),
         *constants(activate=activate),
     )
 

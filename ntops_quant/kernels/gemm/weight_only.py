@@ -9,7 +9,8 @@ import functools
 import ninetoothed.language as ntl
 from ninetoothed import Tensor
 
-from ntops_quant.formats.decoder import WeightFormat
+from ntops_quant.formats.operands import Decoder
+from ntops_quant.kernels.gemm.routing import Routing
 from ntops_quant.language import (
     Pair,
     constants,
@@ -18,29 +19,20 @@ from ntops_quant.language import (
     gathered,
     optional,
     repeated,
-    segments,
 )
 from ntops_quant.language.functions import DeviceFunction
 
 
 def arrangement(
-    y, x, codes, scales, zeros, tops, bias, route_weights,
-    ends, table, ids, expert_map, x_rows, y_rows, *rest,
-    locating, repeat, height, most, block_n, block_k, steps, group, warp_size,
+    y, x, codes, scales, zeros, row_scales, bias, route_weights,
+    alpha, limit, width, decode, rescale, activate, x_rows, y_rows, *tables,
+    routing, repeat, block_n, block_k, steps, group,
 ):  # fmt: skip
-    (experts, parts, n), splits = tops.shape, y.shape[-2]
-    across = -(-parts * n // block_n)
+    (_, parts, n), splits, most = row_scales.shape, y.shape[-2], routing.most
+    across, runs = -(-parts * n // block_n), routing.segments(y.shape[-3], *tables)
 
-    if locating == "uniform":
-        runs = segments.uniform(experts, y.shape[1], height, most)
+    if routing.kind == "uniform":
         x, y = x.flatten(end_dim=2), y.flatten(end_dim=2)
-    elif locating == "table":
-        runs = segments.by_table(table, most)
-    elif locating == "ends":
-        runs = segments.by_ends(ends, y.shape[0], height, most, warp_size)
-    else:
-        find = segments.one_each if locating == "alone" else segments.by_routes
-        runs = find(ids, expert_map, experts, most)
 
     def by_rows(tensor, rows, width):
         tensor = runs.rows(gathered(tensor, rows)).tile((1, most, 1, width)).squeeze(1)
@@ -85,30 +77,30 @@ def arrangement(
         packed(codes, 64),
         packed(scales, group),
         packed(zeros, group),
-        by_output(tops).expand((-1, splits, -1)),
+        by_output(row_scales).expand((-1, splits, -1)),
         by_output(bias).pad(((0, 0), (0, splits - 1), (0, 0))),  # The first split alone adds it.
         route_weights.expand((-1, splits, across)),
-        *rest,
+        *(alpha, limit, width, decode, rescale, activate),
     )
 
 
 def application(
-    y, x, codes, scales, zeros, tops, bias, route_weights, first, second,
+    y, x, codes, scales, zeros, row_scales, bias, route_weights, alpha, limit,
     width, decode, rescale, activate,
 ):  # fmt: skip
     total = ntl.zeros((y.shape[0], width), dtype=ntl.float32)
 
     for k in range(x.shape[0]):
-        total += ntl.dot(x[k], decode(codes[k], scales[k], zeros[k], tops).T)
+        total += ntl.dot(x[k], decode(codes[k], scales[k], zeros[k], row_scales).T)
 
     if rescale is not None:
-        total = rescale(total, tops)
+        total = rescale(total, row_scales)
 
     if bias is not None:
         total += ntl.cast(bias, ntl.float32)
 
     if activate is not None:
-        total = activate(total, first, second)
+        total = activate(total, alpha, limit)
 
     if route_weights is not None:
         total *= ntl.cast(route_weights, ntl.float32)
@@ -118,34 +110,24 @@ def application(
 
 def premake(
     *,
-    shape: tuple[int, int, int],
-    weights: WeightFormat,
+    n: int,
+    k: int,
+    routing: Routing,
+    repeat: int,
+    decoder: Decoder,
     activate: DeviceFunction | None,
     parts: int,
-    locating: str,
-    top: int,
-    repeat: int,
-    map_size: int,
-    height: int,
-    most: int,
     block_n: int,
     block_k: int,
     splits: int,
-    warp_size: int,
 ) -> Pair:
-    """`x` is `[M, K]` and `y` is `[M, splits, N]`; `locating` says whose each row is.
-
-    - "uniform": both have a first axis more, for the expert.
-    - "ends": the rows are sorted by expert. `x_rows` and `y_rows`, if given, say where each lies.
-    - "table": likewise, and the tiles are listed.
-    - "ids": each row is a route, and one tile of `most` rows spans them all.
-    - "alone": likewise, but each route has a tile to itself.
+    """`x` is `[M, K]` and `y` is `[M, splits, N]`; "uniform" rows have a first axis of experts.
 
     Each row of `x` stands for `repeat` rows. `activate` joins pairs of outputs, which lie side by
     side or in two `parts`.
     """
-    experts, n, k = shape
-    rows = (experts, None) if locating == "uniform" else (None,)
+    experts = routing.experts
+    rows = (experts, None) if routing.kind == "uniform" else (None,)
 
     def packed(name: str, columns: int, words: int) -> Tensor:
         sizes = experts, -(-k // columns), parts, -(-n // 16) // parts * words
@@ -154,29 +136,21 @@ def premake(
 
     tensors = (
         Tensor(shape=(*rows, splits, n // 2 if activate else n), name="y"),
-        decoded(Tensor(shape=(*rows, k), other=0, name="x"), weights.widen),
+        decoded(Tensor(shape=(*rows, k), other=0, name="x"), decoder.widen),
         packed("codes", 64, 128),
-        packed("scales", weights.group, weights.scale_words),
-        optional(packed("zeros", weights.group, 8)),
-        optional(Tensor(shape=(experts, parts, n // parts), name="tops")),
+        packed("scales", decoder.group, decoder.scale_words),
+        optional(packed("zeros", decoder.group, 8)),
+        optional(Tensor(shape=(experts, parts, n // parts), name="row_scales")),
         optional(Tensor(shape=(experts, parts, n // parts), other=0, name="bias")),
-        optional(Tensor(shape=(None, top), name="route_weights")),
-        optional(Tensor(shape=(experts,), other=0, name="ends")),
-        optional(Tensor(shape=(None, 4), other=0, name="table")),
-        optional(Tensor(shape=(None, top), other=-1, name="ids")),
-        optional(Tensor(shape=(map_size,), other=-1, name="expert_map")),
-        *(optional(Tensor(1, other=-1, name=name)) for name in ("x_rows", "y_rows")),
-        *(Tensor(0, name=name) for name in ("first", "second")),
+        optional(Tensor(shape=(None, routing.top_k), name="route_weights")),
+        *(Tensor(0, name=name) for name in ("alpha", "limit")),
         *constants(
-            width=block_n, decode=weights.decode, rescale=weights.rescale, activate=activate
+            width=block_n, decode=decoder.decode, rescale=decoder.rescale, activate=activate
         ),
+        *routing.permutations(),
+        *routing.tables(),
     )
-    tiles = {"most": most, "block_n": block_n, "block_k": block_k, "warp_size": warp_size}
-    tiles |= {
-        "height": height,
-        "repeat": repeat,
-        "group": weights.group,
-        "steps": -(-k // (block_k * splits)),
-    }
+    tiles = {"block_n": block_n, "block_k": block_k, "steps": -(-k // (block_k * splits))}
+    options = {"routing": routing, "repeat": repeat, "group": decoder.group, **tiles}
 
-    return functools.partial(arrangement, locating=locating, **tiles), application, tensors
+    return functools.partial(arrangement, **options), application, tensors

@@ -66,11 +66,11 @@ def application_place(ids, expert_map, counts, ends, order):
     order.source[places] = chunk * ids.shape[0] + lanes
 
 
-def premake(*, phase: str, experts: int, top: int, map_size: int, chunk: int) -> Pair:
+def premake(*, phase: str, experts: int, top_k: int, map_size: int, chunk: int) -> Pair:
     """`counts` has a column for each `chunk` of routes. `ends` is as in `sort_routes`."""
     counts = Tensor(shape=(experts, None), other=0, name="counts")
     ends = Tensor(shape=(experts,), other=0, name="ends")
-    ids = Tensor(shape=(None, top), other=-1, name="ids")
+    ids = Tensor(shape=(None, top_k), other=-1, name="ids")
     expert_map = optional(Tensor(shape=(map_size or 1,), other=-1, name="expert_map"))
 
     if phase == "scan":

@@ -48,7 +48,7 @@ def application(ends, ids, expert_map, order, weights, share):
     ends = before + ntl.sum(hits, 1)
 
 
-def premake(*, experts: int, top: int, map_size: int, size: int, group: int, block: int) -> Pair:
+def premake(*, experts: int, top_k: int, map_size: int, size: int, group: int, block: int) -> Pair:
     """One `block` holds all the routes. `ends` gets each expert's end in `order`.
 
     `weights` is contiguous and aligned to 16 bytes, with `size` bytes for each expert.
@@ -56,7 +56,7 @@ def premake(*, experts: int, top: int, map_size: int, size: int, group: int, blo
     share = min(size, _MOST_FETCHED) // -(-experts // group) // 16 * 16
     tensors = (
         Tensor(shape=(experts,), name="ends"),
-        Tensor(shape=(None, top), other=-1, name="ids"),
+        Tensor(shape=(None, top_k), other=-1, name="ids"),
         optional(Tensor(shape=(map_size or 1,), other=-1, name="expert_map")),
         Tensor(1, name="order"),
         optional(Tensor(shape=(experts, size), name="weights")),

@@ -40,11 +40,11 @@ def application(y, routes, ids, expert_map, experts):
     y = total
 
 
-def premake(*, experts: int, n: int, top: int, splits: int, map_size: int, block: int) -> Pair:
+def premake(*, experts: int, n: int, top_k: int, splits: int, map_size: int, block: int) -> Pair:
     tensors = (
         Tensor(shape=(None, n), name="y"),
-        Tensor(shape=(None, top * splits, n), name="routes"),
-        Tensor(shape=(None, top), name="ids"),
+        Tensor(shape=(None, top_k * splits, n), name="routes"),
+        Tensor(shape=(None, top_k), name="ids"),
         optional(Tensor(shape=(map_size or 1,), other=-1, name="expert_map")),
         *constants(experts=experts),
     )

@@ -1,0 +1,183 @@
+"""`linear`, `grouped_gemm` and `moe`: every format takes every option."""
+
+import copy
+import io
+
+import pytest
+import torch
+
+import ntops_quant as nq
+from ntops_quant import reference
+from ntops_quant.reference import weights
+from tests.support import (
+    BF16,
+    DEVICE,
+    E4M3,
+    assert_close,
+    assert_same_bits,
+    randn,
+    random_bytes,
+    refused,
+)
+
+GROUP, TOKEN = "fp8_per_group", "fp8_per_token"
+BLOCKS = {"fp8": (128, 128), "fp8 64": (64, 64), "channel": (1, -1), "tensor": (-1, -1)}
+ACTIVATIONS = {
+    "silu": {},
+    "clamped_silu": {"limit": 0.5},
+    "situ": {"gate_cap": 0.5, "up_cap": 0.75},
+    "swigluoai": {"limit": 0.5, "alpha": 1.25},
+}
+
+
+def weight(kind, *shape):
+    """Return it packed, and as the reference takes it. A product's values are near 1."""
+    *rows, k = shape
+    size = k**-0.5
+
+    if kind == "mxfp4":
+        scales = random_bytes(*rows, k // 32, low=120, high=124)
+        stored = weights.Mxfp4(random_bytes(*rows, k // 2), scales)
+
+        return nq.pack_mxfp4_weight(*stored), stored
+
+    if kind == "int4":
+        scales = (torch.rand(*rows, k // 32, device=DEVICE) * size / 2).to(BF16)
+        stored = weights.Int4(random_bytes(*rows, k // 2).view(torch.int32), scales)
+
+        return nq.pack_int4_weight(*stored, layout="compressed-tensors"), stored
+
+    block = BLOCKS[kind]
+    grid = (1 if size == -1 else -(-n // size) for n, size in zip(shape[-2:], block, strict=True))
+    scales = (torch.rand(*shape[:-2], *grid, device=DEVICE) + 0.5) * size
+    stored = weights.Fp8(randn(*shape, dtype=E4M3), scales, block)
+
+    return nq.pack_fp8_weight(*stored[:2], block=block), stored
+
+
+def both(name, *arguments, **options):
+    """An argument that is a pair has a form for each side."""
+    return (
+        getattr(side, name)(*(a[i] if type(a) is tuple else a for a in arguments), **options)
+        for i, side in enumerate((nq, reference))
+    )
+
+
+def routes(tokens, hidden, experts=3):
+    ids = torch.randint(-1, experts, (tokens, 2), device=DEVICE)
+    ids[0, 0] = 0
+
+    return randn(tokens, hidden), ids, torch.rand(tokens, 2, device=DEVICE) + 0.25
+
+
+def assert_near(got, want, cast):
+    """With a cast, a last bit of an activation may change its code."""
+    assert (got.double() - want.double()).norm() < (0.02 if cast else 0.006) * want.double().norm()
+
+
+CASTS = [("mxfp4", None), ("int4", None), ("fp8", GROUP), ("fp8 64", GROUP), ("fp8", TOKEN)]
+CASTS += [("channel", TOKEN), ("channel", GROUP), ("tensor", TOKEN)]
+
+
+@pytest.mark.parametrize(("kind", "cast"), CASTS)
+@pytest.mark.parametrize("rows", [3, pytest.param(300, marks=pytest.mark.gpu)])
+def test_linear(kind, cast, rows):
+    n, k = (72, 288) if rows < 10 else (640, 1024)
+    x, options = randn(rows, 1, k), {"bias": randn(n), "input_quant": cast}
+
+    assert_close(*both("linear", x, weight(kind, n, k), **options), BF16, 2**-9)
+
+
+@pytest.mark.parametrize(("kind", "cast"), [CASTS[0], CASTS[2], CASTS[5]])
+@pytest.mark.parametrize("sorted_rows", [False, True])
+@pytest.mark.parametrize("rows", [2, pytest.param(150, marks=pytest.mark.gpu)])
+def test_grouped_gemm(kind, cast, sorted_rows, rows):
+    offs = torch.tensor([1, 1, 3 * rows], device=DEVICE) if sorted_rows else None
+    x = randn(3 * rows, 256) if sorted_rows else randn(rows, 3, 256).transpose(0, 1)
+    options = {"bias": randn(3, 40), "input_quant": cast}
+
+    assert_close(*both("grouped_gemm", x, weight(kind, 3, 40, 256), offs, **options), BF16, 2**-9)
+
+
+@pytest.mark.parametrize(
+    ("gate_up", "down", "cast", "activation"),
+    [
+        ("int4", "int4", None, "swigluoai"),
+        ("int4", "mxfp4", None, "situ"),
+        ("fp8", "fp8", GROUP, "swigluoai"),
+        ("fp8", "fp8 64", GROUP, "clamped_silu"),
+        ("channel", "channel", TOKEN, "swigluoai"),
+        ("channel", "tensor", GROUP, "silu"),
+        ("tensor", "fp8", TOKEN, "situ"),
+    ],
+)
+@pytest.mark.parametrize("tokens", [9, *(pytest.param(n, marks=pytest.mark.gpu) for n in (1, 400))])
+def test_moe_with_biases(gate_up, down, cast, activation, tokens):
+    matrices = weight(gate_up, 3, 256, 128), weight(down, 3, 128, 128)
+    options = {"gate_up_bias": randn(3, 256), "down_bias": randn(3, 128) / 8, "input_quant": cast}
+    options |= {"activation": activation, **ACTIVATIONS[activation]}
+
+    assert_near(*both("moe", *routes(tokens, 128), *matrices, **options), cast)
+
+
+@pytest.mark.parametrize(("kind", "cast"), [("fp8", GROUP), ("channel", TOKEN)])
+def test_a_tokens_bits_can_ignore_the_batch(kind, cast):
+    tokens, size = (2000, 1024) if DEVICE.type == "cuda" else (10, 128)
+    gate_up, down = weight(kind, 3, 2 * size, size)[0], weight(kind, 3, size, size)[0]
+    given, options = routes(tokens, size), {"input_quant": cast, "batch_invariant": True}
+    whole = nq.moe(*given, gate_up, down, **options)
+
+    for count in (1, 5, 70, 500)[: 4 if tokens > 500 else 1]:
+        part = nq.moe(*(tensor[:count] for tensor in given), gate_up, down, **options)
+        assert_same_bits(part, whole[:count])
+
+
+def test_an_fp8_weight_follows_its_tensors_and_keeps_their_dtypes():
+    packed, stored = weight("fp8", 16, 128)
+    x = randn(2, 128)
+    nq.linear(x, packed, input_quant=GROUP)
+    stored.scales.mul_(3)
+    stored.codes.copy_(randn(16, 128))
+    want = reference.linear(x, stored, input_quant=GROUP)
+    blank = weight("fp8", 16, 128)[0]
+    blank.load_state_dict(packed.state_dict())
+    halved = torch.nn.ModuleList([copy.deepcopy(packed)]).half()[0]
+    torch.save(packed, file := io.BytesIO())
+    file.seek(0)
+
+    for twin in (packed, blank, halved, torch.load(file, weights_only=False)):
+        assert_close(nq.linear(x, twin, input_quant=GROUP), want, BF16, 2**-9)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"limit": 7.0}, '`limit` must be None unless `activation` is "clamped_silu" or'),
+        ({"alpha": 1.0}, '`alpha` must be 1.702 unless `activation` is "swigluoai"'),
+        ({"activation": "swigluoai"}, "`limit` must be a number; got NoneType"),
+        ({"activation": "clamped_silu", "limit": 1, "up_cap": None}, "`up_cap` must be 25.0"),
+        ({"input_quant": "fp8"}, "`input_quant` must be one of None, 'fp8_per_group'"),
+        ({"input_quant": TOKEN, "pow2_scale": True}, "`pow2_scale` must be False unless"),
+        ({"gate_up": weight("fp8", 3, 128, 128)[0]}, r"`gate_up` must have shape \(3, 384, 128\)"),
+        ({"gate_up": weight("fp8", 3, 384, 128)[0]}, "blocks with rows that divide I = 192"),
+        ({"down": randn(3, 128, 192)}, "`down` must come from `pack_fp8_weight` or `pack_"),
+        ({"down": weight("fp8", 128, 192)[0]}, r"`down` must have shape \(E, N, K\)"),
+    ],
+)
+def test_bad_layer(options, message):
+    layer = {"gate_up": weight("fp8 64", 3, 384, 128)[0], "down": weight("fp8", 3, 128, 192)[0]}
+
+    with refused(message):
+        nq.moe(*routes(2, 128), **layer | {"input_quant": GROUP} | options)
+
+
+def test_mxfp4_moe_refuses_a_limit_that_it_would_ignore():
+    layer = *routes(2, 64), weight("mxfp4", 3, 64, 64)[0], weight("mxfp4", 3, 64, 32)[0]
+
+    with refused("`limit` must be None unless"):
+        nq.mxfp4_moe(*layer, activation="silu", limit=10.0)
+
+
+def test_codes_are_not_cast_to_a_dtype():
+    with pytest.raises(TypeError, match="holds codes"):
+        weight("fp8", 16, 128)[0].to(BF16)
