@@ -63,6 +63,12 @@ def _evaluate(options: argparse.Namespace) -> list[str]:
     if not (gpu := torch.cuda.is_available()) and options.gpu is not None:
         sys.exit(f"--gpu must be the index of a GPU that Torch can use; got {options.gpu}.")
 
+    if options.contest and not gpu:
+        sys.exit(
+            "--contest needs a GPU, and Torch finds none. Check that this shell has loaded the"
+            " vendor's libraries, and that PYTHON names the Python with the vendor's Torch."
+        )
+
     if options.output == REPORTS and not gpu:
         sys.exit("Only a run on a GPU can update reports/, and Torch finds none.")
 
@@ -71,7 +77,7 @@ def _evaluate(options: argparse.Namespace) -> list[str]:
     failed = [] if options.skip_tests or options.compile_only else _test(options.tasks)
 
     if not gpu:
-        failed += _check_on_cpu(_cases(options, "SMALL"))
+        failed += _check_on_cpu(cases(options.tasks, "SMALL"))
     elif chosen:
         failed += session.run(chosen, options)
     else:
@@ -87,11 +93,11 @@ def _evaluate(options: argparse.Namespace) -> list[str]:
     return failed
 
 
-def _cases(options: argparse.Namespace, kind: str = "CASES") -> list[Case]:
+def _cases(options: argparse.Namespace) -> list[Case]:
     if options.contest:
-        return [case for case in getattr(contest, kind) if case.op in options.tasks]
+        return [case for case in contest.CASES if case.op in options.tasks]
 
-    return cases(options.tasks, kind)
+    return cases(options.tasks)
 
 
 def _chosen(options: argparse.Namespace) -> list[Case]:
@@ -173,19 +179,11 @@ def _redraw(committed: Stored, chosen: Sequence[Case], options: argparse.Namespa
     from benchmarks import report
 
     ops = {case.op for case in chosen}
-    wanted = {
-        suite: [
-            run | {name: [r for r in run[name] if r["op"] in ops] for name in results.SECTIONS}
-            for run in committed[suite]
-        ]
-        for suite in results.METHODS
-    }
-
-    if options.contest:
-        report.contest.write(wanted, options.output, NOT_MEASURED_HERE)
-    else:
-        report.write(wanted[""], options.output, NOT_MEASURED_HERE)
-
+    wanted = [
+        run | {name: [r for r in run[name] if r["op"] in ops] for name in results.SECTIONS}
+        for run in committed[""]
+    ]
+    report.write(wanted, options.output, NOT_MEASURED_HERE)
     print("The tables and plots show the committed results, which are not from this machine.")
 
 

@@ -63,7 +63,7 @@ def path(text: str) -> str:
 
 def index(text: str) -> int:
     if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected an index from 0 on; got {text!r}")
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0 on; got {text!r}")
 
     return int(text)
 
@@ -109,6 +109,12 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument(
         "--contest", action="store_true", help="run the contest's cases, baselines and protocol"
     )
+    parser.add_argument(
+        "--tune",
+        type=index,
+        metavar="SECONDS",
+        help="with --contest, the limit for tuning T1 and T2 first; default: 300, and 0 on Hopper",
+    )
     add_common(parser, timeout=600)
     parser.add_argument("--headline", action="store_true", help="leave out the sweeps")
     parser.add_argument("--skip-tests", action="store_true", help="timed cases are still checked")
@@ -131,6 +137,9 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
         options.remote_dir or options.remote_python or options.bring_packages
     ):
         parser.error("--remote-dir, --remote-python and --bring-packages need --remote")
+
+    if options.tune is not None and not options.contest:
+        parser.error("--tune needs --contest")
 
     options.remote_dir = options.remote_dir or "~/ntops_quant-eval"
     options.remote_python = options.remote_python or "python3"

@@ -23,6 +23,9 @@ METHODS = {"": SPACED, "contest": EAGER, "portable": SPACED}
 KINDS = (*METHODS, "engine", "perplexity")
 _WITHOUT_VLLM = "portable", "perplexity"
 
+# An eager row keeps the time of `add_` on one element among its rivals', though it is none.
+FLOOR = "add_"
+
 Results = dict[str, Any]
 Row = dict[str, Any]
 Stored = dict[str, list[Results]]  # By kind.
@@ -212,7 +215,7 @@ def slowest_first(rows: Iterable[Row], eager: bool = False) -> list[Ranked]:
     for row in rows:
         times = row["eager_us"] if eager else row["rivals"] | {"ours": row["us"]}
 
-        if rivals := [name for name in row["rivals"] if name in times]:
+        if rivals := [name for name in rivals_of([row]) if name in times]:
             fastest = min(rivals, key=times.get)
             ranked.append(Ranked(times[fastest] / times["ours"], fastest, row))
 
@@ -220,12 +223,13 @@ def slowest_first(rows: Iterable[Row], eager: bool = False) -> list[Ranked]:
 
 
 def rivals_of(rows: Iterable[Row]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row["rivals"]))
+    return list(dict.fromkeys(name for row in rows for name in row["rivals"] if name != FLOOR))
 
 
 def speed_up(row: Row, rival: str | None = None) -> float | None:
     """Return the rival's time over ours; by default, that of the fastest rival on this case."""
-    us = row["rivals"].get(rival) if rival else min(row["rivals"].values(), default=None)
+    times = {name: row["rivals"][name] for name in rivals_of([row])}
+    us = times.get(rival) if rival else min(times.values(), default=None)
 
     return None if us is None else us / row["us"]
 

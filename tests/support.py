@@ -1,5 +1,6 @@
 """Inputs and comparisons that the tests share."""
 
+import functools
 import inspect
 import re
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import ntops_quant
+from benchmarks.harness import float64
 from ntops_quant import reference
 from ntops_quant.runtime import compat
 
@@ -19,6 +21,18 @@ E8M0 = compat.E8M0 or torch.uint8  # An old Torch has only the bytes.
 
 _RTOL = {BF16: 2**-7, F16: 2**-10, F32: 1e-5}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def move_references_to_the_cpu(replace=setattr):
+    """Only the products need this, and they write to none of their arguments."""
+    for name in filter(re.compile("(gemm|linear|moe)$").search, reference.__all__):
+        function = getattr(reference, name)
+        moved = functools.partial(float64.on_cpu, function, DEVICE)
+        replace(reference, name, functools.update_wrapper(moved, function))
+
+
+if not (FLOAT64 := float64.works(torch.empty(0, device=DEVICE))):
+    move_references_to_the_cpu()
 
 
 def randn(*shape, dtype=BF16):
@@ -82,6 +96,9 @@ def as_e8m0(powers_of_two):
 def assert_close(got, want, dtype, atol=2**-12):
     """Allow each element one rounding, and `atol` of the result's RMS."""
     assert got.dtype == dtype
+
+    if not float64.works(got):
+        got, want = got.cpu(), want.cpu()
 
     rms = want.double().square().nanmean().sqrt().item()
     torch.testing.assert_close(

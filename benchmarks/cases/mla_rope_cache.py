@@ -9,7 +9,7 @@ import ntops_quant
 from benchmarks.harness.case import Case, Inputs, Rival, Run, Tensors, cached, randn
 from ntops_quant import reference
 
-LATENT, ROTARY, HEAD, PAGE = 512, 64, 192, 64
+LATENT, ROTARY, HEAD = 512, 64, 192
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Rope(Case):
     heads: int
     cache: str = "auto"
     neox: bool = False
+    page: int = 64
     pages: int = 4096
     context: int = 163840
 
@@ -33,7 +34,7 @@ class Rope(Case):
 
     def inputs(self, index: int, device: torch.device) -> Inputs:
         table, cache = _shared(self, device)
-        slots = torch.randperm(self.pages * PAGE, device=device)[: self.tokens].clone()
+        slots = torch.randperm(self.pages * self.page, device=device)[: self.tokens].clone()
         cache.flatten(0, 1)[slots] = 0
 
         return {
@@ -104,7 +105,7 @@ def _shared(case: Rope, device: torch.device) -> Tensors:
 
     return (
         torch.cat((angles.cos(), angles.sin()), 1).bfloat16(),
-        torch.zeros(case.pages, PAGE, LATENT + ROTARY, dtype=dtype, device=device),
+        torch.zeros(case.pages, case.page, LATENT + ROTARY, dtype=dtype, device=device),
     )
 
 

@@ -2,33 +2,35 @@
 
 import dataclasses
 import itertools
-import types
 
 import torch
 
 import ntops_quant
 from benchmarks.cases import fp8_block_gemm, mla_rope_cache, mxfp4_grouped_gemm, rms_norm_gated
 from benchmarks.cases.common import mxfp4_weights
-from benchmarks.contest import widened
-from benchmarks.harness.case import Case, Inputs, Rival, Run, Tensors, randn
+from benchmarks.contest import vllm_baselines, widened
+from benchmarks.harness.case import Case, Inputs, Protocol, Rival, Run, Tensors, randn
 from ntops_quant import reference
 
 
 def _predecoded(inputs: Inputs) -> Run:
     """The weights are decoded, and the rows counted on the host, outside the timing."""
-    x, weights = inputs["x"], inputs["projection"].decoded
-    counts = [end - start for start, end in itertools.pairwise([0, *inputs["offs"].tolist()])]
-    used = [(expert, weights[expert].T) for expert, count in enumerate(counts) if count]
+    x = inputs["x"]
+    weights = [weight.to(x.dtype).T for weight in inputs["projection"].decoded]
+    spans = list(itertools.pairwise([0, *inputs["offs"].tolist()]))
+    out = x.new_empty((len(x), weights[0].shape[1]))
 
     def call() -> torch.Tensor:
-        parts = x.split(counts)
+        for (start, end), weight in zip(spans, weights, strict=True):
+            out[start:end].copy_(torch.mm(x[start:end], weight))
 
-        return torch.cat([parts[expert] @ weight for expert, weight in used])
+        return out
 
     return Run(call)
 
 
-_PREDECODED = {"predecoded": Rival("torch.matmul for each expert, torch.cat", _predecoded, ())}
+_PREDECODED = {"predecoded": Rival("torch.mm and copy_ for each expert", _predecoded, ())}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,14 +39,16 @@ class T1(Case):
     axes = "rows of each expert, N x K"
     arithmetic = "bf16"
     suite = "contest"
+    protocol = Protocol(warm_up=50, calls=500, rounds=9)
 
     counts: tuple[int, ...]
     n: int
     k: int
+    dtype: str = "bf16"
 
     @property
     def name(self) -> str:
-        return f"{list(self.counts)}, {self.n}x{self.k}"
+        return f"{list(self.counts)}, {self.n}x{self.k}, {self.dtype}"
 
     @property
     def flops(self) -> int:
@@ -52,7 +56,7 @@ class T1(Case):
 
     def inputs(self, index: int, device: torch.device) -> Inputs:
         return {
-            "x": randn(sum(self.counts), self.k, device=device),
+            "x": randn(sum(self.counts), self.k, device=device).to(_DTYPES[self.dtype]),
             "projection": mxfp4_weights.Projection(len(self.counts), self.n, self.k, index, device),
             "offs": torch.tensor(self.counts, device=device).cumsum(0).int(),
         }
@@ -69,8 +73,9 @@ class T1(Case):
 
     def ours(self, inputs: Inputs) -> Run:
         x, weight, offs = inputs["x"], inputs["projection"].ours, inputs["offs"]
+        out = x.new_empty((len(x), self.n))
 
-        return Run(lambda: ntops_quant.mxfp4_grouped_gemm(x, weight, offs))
+        return Run(lambda: ntops_quant.mxfp4_grouped_gemm(x, weight, offs, out=out))
 
     def rivals(self) -> dict[str, Rival]:
         return _PREDECODED
@@ -79,6 +84,7 @@ class T1(Case):
 @dataclasses.dataclass(frozen=True)
 class T2(fp8_block_gemm.Gemm):
     suite = "contest"
+    protocol = Protocol(warm_up=20, calls=100, rounds=3)
 
     fmt: str = "e4m3"
 
@@ -103,24 +109,27 @@ class T2(fp8_block_gemm.Gemm):
 
 class T3(rms_norm_gated.Norm):
     suite = "contest"
+    protocol = Protocol(warm_up=50, calls=500, rounds=7)
+
+    def inputs(self, index: int, device: torch.device) -> Inputs:
+        return super().inputs(index, device) | {"eps": 1e-5, "norm_before_gate": False}
 
     def rivals(self) -> dict[str, Rival]:
-        return {"vllm": Rival("RMSNormGated.forward_cuda", self._vllm)}
-
-    def _vllm(self, inputs: Inputs) -> Run:
-        from vllm.model_executor.layers.layernorm import RMSNormGated
-
-        # The method is the same in each release, and what a real layer needs around it is not.
-        layer = types.SimpleNamespace(**inputs, bias=None, activation="swish")
-
-        return Run(lambda: RMSNormGated.forward_cuda(layer, inputs["x"], inputs["z"]))
+        return vllm_baselines.norms()
 
 
 class T4(mla_rope_cache.Rope):
     suite = "contest"
+    protocol = Protocol(warm_up=100, calls=1000, rounds=9)
+
+    def inputs(self, index: int, device: torch.device) -> Inputs:
+        # A vendor's RoPE may not take slices.
+        inputs = super().inputs(index, device)
+
+        return inputs | {name: inputs[name].contiguous() for name in ("q_pe", "k_pe")}
 
     def rivals(self) -> dict[str, Rival]:
-        return {"vllm": super().rivals()["vllm_chain"]}
+        return vllm_baselines.ropes(self._written)
 
 
 class PortableT1(mxfp4_grouped_gemm.Experts):
@@ -137,22 +146,22 @@ class PortableT2(fp8_block_gemm.Gemm):
         return widened.rivals(self.m)
 
 
+_T1_SIZES = (
+    ((1,), 16, 32),
+    ((1, 3), 32, 64),
+    ((5, 2), 64, 128),
+    ((1, 0, 17, 5), 128, 256),
+    ((1, 3, 5, 7), 256, 256),
+)
 CASES = (
-    T1((1,), 16, 32),
-    T1((1, 3), 32, 64),
-    T1((5, 2), 64, 128),
-    T1((1, 0, 17, 5), 128, 256),
-    T1((1, 3, 5, 7), 256, 256),
+    *(T1(*sizes, dtype=dtype) for dtype in _DTYPES for sizes in _T1_SIZES),
     *(T2(m, 4096, 4096, fmt=fmt) for fmt in ("e4m3", "e5m2") for m in (1, 16, 128)),
-    # Only the number of these is known: they are decoding steps of Qwen3-Next and DeepSeek-V3.
-    *(T3(32 * tokens, 128) for tokens in (1, 4, 16)),
-    *(T4(tokens, heads) for heads in (16, 128) for tokens in (1, 4, 16)),
+    *(T3(*shape) for shape in ((64, 128), (128, 512), (16, 4096))),
+    *(
+        T4(tokens, heads, page=page, pages=64, context=4096)
+        for heads in (32, 128)
+        for tokens, page in ((1, 16), (16, 16), (128, 64))
+    ),
     *(PortableT1(**vars(case)) for case in mxfp4_grouped_gemm.CASES if case.headline),
     *(PortableT2(**vars(case)) for case in fp8_block_gemm.CASES if case.headline),
-)
-SMALL = (
-    *CASES[:3],
-    *(T2(3, 128, 256, fmt=fmt) for fmt in ("e4m3", "e5m2")),
-    T3(4, 128),
-    T4(1, 16, pages=2, context=50),
 )

@@ -55,12 +55,21 @@ class Rival(NamedTuple):
     slow_start: bool = False  # Its first call makes a long build, which then serves every case.
 
 
+class Protocol(NamedTuple):
+    """How eager calls are timed: some to warm up, and then rounds of so many calls."""
+
+    warm_up: int
+    calls: int
+    rounds: int
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Case(abc.ABC):
     op: ClassVar[str]
     axes: ClassVar[str]  # What the numbers in a case's name mean.
     arithmetic: ClassVar[str | None] = None  # The matrix ceiling that applies: "bf16" or "fp8".
     suite: ClassVar[str] = ""  # Its folder under `results/`, which also decides the method.
+    protocol: ClassVar[Protocol] = Protocol(50, 500, 9)  # Where that method is the eager one.
 
     # Rivals that cannot be run here at all, each with the setting in which vLLM picks it.
     untimed: ClassVar[tuple[tuple[str, str], ...]] = ()

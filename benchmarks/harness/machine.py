@@ -47,6 +47,11 @@ def identify() -> dict[str, Any]:
     }
 
 
+def is_hopper() -> bool:
+    """Say whether this is the GPU that the tile rules were measured on, portable ones included."""
+    return "NVIDIA" in torch.cuda.get_device_name() and torch.cuda.get_device_capability() == (9, 0)
+
+
 def _version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)

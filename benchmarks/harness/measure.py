@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from benchmarks import results
-from benchmarks.harness import timing
+from benchmarks.harness import float64, timing
 from benchmarks.harness.ablations import ABLATIONS
 from benchmarks.harness.case import Case, Inputs, Run, Tensors
 
@@ -30,7 +30,12 @@ class WrongResultError(Exception):
 
 def check(case: Case, device: torch.device) -> tuple[float, Tensors]:
     """Hold our result to the reference. Return its error in norm, and the reference's result."""
-    expected = case.expected(_inputs(case, 0, device))
+    inputs = _inputs(case, 0, device)
+
+    if float64.works(torch.empty(0, device=device)):
+        expected = case.expected(inputs)
+    else:
+        expected = float64.on_cpu(case.expected, device, inputs)
 
     return _hold(case, expected, device), expected
 
@@ -96,9 +101,9 @@ class Measurement:
         if self._spaced:
             times, eager = timing.device_us(self._graphs, sustained), self._eager
         else:
-            times = timing.contest_us(self._calls | {"add_": timing.spacer()})
+            times = timing.contest_us(self._calls | {results.FLOOR: timing.spacer()}, case.protocol)
             eager = {name: t.median for name, t in times.items()}
-            calls["add_"] = "Tensor.add_ on one element"
+            calls[results.FLOOR] = "Tensor.add_ on one element"
 
         if lost := [name for name, t in times.items() if t.low <= 0]:
             raise RuntimeError(f"{lost[0]} took no time beside the plain kernel; is the GPU idle?")
@@ -112,7 +117,7 @@ class Measurement:
             "calls": calls,
             "spread_us": {name: [round(t.low, 3), round(t.high, 3)] for name, t in times.items()},
             "eager_us": {name: round(us, 1) for name, us in eager.items()},
-            "eager_add_us": round(eager.get("add_", self._add_us), 2),
+            "eager_add_us": round(eager.get(results.FLOOR, self._add_us), 2),
             "error": {name: float(f"{value:.4g}") for name, value in self._errors.items()},
             "bytes": self._bytes,
             "flops": case.flops,
@@ -120,7 +125,7 @@ class Measurement:
             "cold": self._spaced and self._bytes * len(self._sets) >= 2 * timing.l2_bytes(),
             "sustained_ms": timing.SUSTAINED_MS * sustained,
             "untimed": dict(case.untimed),
-        }
+        } | ({} if self._spaced else {"protocol": case.protocol._asdict()})
 
     def ablated(self, name: str) -> float:
         """Return an ablation's time over that of the whole design, timed with it alone.

@@ -8,13 +8,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from benchmarks import results
-from benchmarks.harness import machine, steps, warming
+from benchmarks.harness import machine, steps, timing, tuner, warming
 from benchmarks.harness.case import Case
 from benchmarks.harness.measure import Measurement
 from benchmarks.harness.pool import Pool, default_size
 from benchmarks.harness.worker import Worker, WorkerError
 
 _BY_SIDE = ("rivals", "calls", "spread_us", "eager_us", "error", "missing")
+_TUNING_SECONDS, _TUNING_ROUNDS = 300, 3
+_TUNED = "fp8_block_gemm", "mxfp4_grouped_gemm"  # T2 comes first, since the device decides it.
 _MOST_LOSSES = 2  # Of a process, to one rival on one operator. A new process takes long to start.
 
 
@@ -33,6 +35,7 @@ def run(cases: Sequence[Case], options: argparse.Namespace) -> list[str]:
     reasons = warming.unavailable(cases, options.without)
     size = min(options.jobs or default_size(), len(warming.jobs(cases)))
     log = options.output / "logs" / "errors.log"
+    tuning = _tune(cases, options)
 
     with contextlib.closing(Pool(size, options.timeout, log)) as pool:
         if not options.skip_compile:
@@ -48,7 +51,30 @@ def run(cases: Sequence[Case], options: argparse.Namespace) -> list[str]:
             owners = warming.load(pool, cases, reasons)
 
         with phase(f"Timing {len(cases)} cases"):
-            return _Timer(pool, reasons, options).run(cases, owners)
+            return _Timer(pool, reasons, options).run(cases, owners, tuning)
+
+
+def _tune(cases: Sequence[Case], options: argparse.Namespace) -> dict[str, Any] | None:
+    """Tune the contest's GEMMs on a chip that our rules were not measured on. Say what was done."""
+    wanted = [case for op in _TUNED for case in cases if (case.suite, case.op) == ("contest", op)]
+
+    if not wanted or options.compile_only:
+        return None
+
+    default = 0 if machine.is_hopper() else _TUNING_SECONDS
+
+    if not (limit := default if options.tune is None else options.tune):
+        return None
+
+    with phase(f"Tuning {len(wanted)} cases for at most {limit} s"):
+        searched, winners = tuner.tune(wanted, _TUNING_ROUNDS, limit, options.jobs)
+
+    return {
+        "limit_s": limit,
+        "cases": len(wanted),
+        "searched": len(searched),
+        "winners": {f"{case.op} {case.name}": tiles._asdict() for case, tiles in winners.items()},
+    }
 
 
 def _print_reasons(reasons: warming.Reasons) -> None:
@@ -67,9 +93,12 @@ class _Timer:
         self._worker = pool.workers[0]
         self._losses: collections.Counter[tuple[str, str]] = collections.Counter()
 
-    def run(self, cases: Sequence[Case], owners: dict[Case, Worker]) -> list[str]:
+    def run(
+        self, cases: Sequence[Case], owners: dict[Case, Worker], tuning: dict[str, Any] | None
+    ) -> list[str]:
         stamp = machine.stamp(self._options.commit)
         conditions, failed = machine.identify() | stamp | self._ceilings(), []
+        conditions |= {"tuning": tuning} if tuning else {}
 
         for number, case in enumerate(cases, 1):
             print(f"[{number}/{len(cases)}] {case.op} {case.name}: ", end="", flush=True)
@@ -80,8 +109,10 @@ class _Timer:
                 row = self._row(case, owners.get(case, self._worker)) | stamp
             except WorkerError as error:
                 run["failures"].append({"op": case.op, "case": case.name, "reason": str(error)})
-                failed.append(f"{case.op} {case.name}")
-                outcome = f"FAILED: {error}"
+                # The contest's own cases need no graphs, so they still count where there are none.
+                excused = case.suite == "portable" and timing.EmptyGraphError.__name__ in str(error)
+                failed += [f"{case.op} {case.name}"] * (not excused)
+                outcome = f"{'not timed' if excused else 'FAILED'}: {error}"
             else:
                 row["ceiling_share"] = results.ceiling_share(row, run["ceilings"])
                 run["rows" if case.headline else "sweep"].append(row)
@@ -186,7 +217,7 @@ def _fastest_variants(row: results.Row) -> results.Row:
 
 def _progress(row: results.Row) -> str:
     share = [f"{row['ceiling_share']:.0%} of ceiling"] if row["ceiling_share"] else []
-    rivals = [f"{name} {us / row['us']:.2f}x" for name, us in row["rivals"].items()]
+    rivals = [f"{name} {results.speed_up(row, name):.2f}x" for name in results.rivals_of([row])]
     missing = [f"{name} missing" for name in row["missing"]]
     failed = [f"FAILED with {name}" for name in row.get("failed_ablations", ())]
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.harness.case import Protocol, as_tuple
+
 Call = Callable[[], Any]
 
 DEVICE = torch.device("cuda")
@@ -21,8 +23,9 @@ _ROUNDS = 11
 # A prefill holds the GPU at its power limit, which takes far longer to reach than one replay.
 SUSTAINED_MS, _SUSTAINED_ROUNDS = 200, 3
 
-# The contest's protocol.
-_CONTEST_WARM_UP, _CONTEST_ROUNDS, _CONTEST_CALLS = 50, 9, 500
+
+class EmptyGraphError(Exception):
+    pass
 
 
 class Time(NamedTuple):
@@ -62,8 +65,9 @@ class Graph:
                 self._graph.capture_end()
 
         # A side that faults or hangs only in a graph does so here, where it can be told apart.
-        self._graph.replay()
-        torch.cuda.synchronize()
+        with _written(as_tuple(self._results[-1])[0]):
+            self._graph.replay()
+            torch.cuda.synchronize()
 
     def replay_us(self, replays: int = 1) -> float:
         """Return the time of one call and the plain kernel after it, from twice so many replays."""
@@ -86,6 +90,28 @@ class Graph:
     def replays_in(self, ms: float) -> int:
         """Return the `replays` for which a turn lasts so long."""
         return math.ceil(ms * 1e3 / (2 * self._count * self.replay_us()))
+
+
+@contextlib.contextmanager
+def _written(result: Any) -> Iterator[None]:
+    """Raise unless the result's first row is written. Some drivers capture nothing, in silence."""
+    if not isinstance(result, torch.Tensor):
+        yield
+
+        return
+
+    row, mark = result[(0,) * (result.ndim - 1)], torch.tensor(3.0)
+    before = row.clone()
+    row.copy_(mark.to(row.dtype).to(row.device))
+
+    yield
+
+    if (row.cpu().float() == mark).all():
+        raise EmptyGraphError(
+            "a replay computes nothing, so this GPU's graphs cannot time the call"
+        )
+
+    row.copy_(before)  # A call may work in place.
 
 
 @contextlib.contextmanager
@@ -147,14 +173,14 @@ def device_us(graphs: Mapping[str, Graph], sustained: bool = False) -> dict[str,
     return _summaries(graphs, ([us - gap for us in times[1:]] for times in rounds))
 
 
-def contest_us(calls: Mapping[str, Call]) -> dict[str, Time]:
+def contest_us(calls: Mapping[str, Call], protocol: Protocol) -> dict[str, Time]:
     """Time eager calls by the wall clock, as the contest does. The sides take turns."""
     for call in calls.values():
-        _back_to_back_us(call, _CONTEST_WARM_UP)
+        _back_to_back_us(call, protocol.warm_up)
 
     rounds = [
-        [_back_to_back_us(call, _CONTEST_CALLS) for call in calls.values()]
-        for _ in range(_CONTEST_ROUNDS)
+        [_back_to_back_us(call, protocol.calls) for call in calls.values()]
+        for _ in range(protocol.rounds)
     ]
 
     return _summaries(calls, rounds)

@@ -27,8 +27,13 @@ _FLAGS = (
 )
 _SILENCE = 120  # Seconds without a message, after which a running evaluation's connection is dead.
 
-# The only code that the remote shell sees. The agent and all else follow on stdin.
+# The only Python that the remote shell sees. The agent and all else follow on stdin.
 _LOADER = "import json, sys; exec(json.loads(sys.stdin.buffer.readline()))"
+
+# A vendor's libraries are often set up by the login shell, whose scripts must not read our stdin.
+# csh takes no command as a login shell, and has read its settings already.
+_LOGIN = """case ${SHELL:=/bin/sh} in *csh) SHELL=/bin/sh; esac; \
+exec "$SHELL" -l -c "cd && $0 <&3" 3<&0 </dev/null"""
 
 
 class RemoteError(Exception):
@@ -63,7 +68,8 @@ def _converse(options: argparse.Namespace, log: IO[str]) -> int:
         if options.remote_python[:2] == "~/"
         else options.remote_python
     )
-    command = ["ssh", "-T", "--", options.remote, shlex.join(["exec", python, "-Bc", _LOADER])]
+    start = shlex.join(["exec", python, "-Bc", _LOADER])
+    command = ["ssh", "-T", "--", options.remote, shlex.join(["exec", "sh", "-c", _LOGIN, start])]
 
     try:
         ssh = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -145,6 +151,7 @@ def _request(options: argparse.Namespace) -> dict[str, Any]:
     arguments += [f"--commit={options.commit or command_line.commit()}"]
     arguments += [] if options.gpu is None else [f"--gpu={options.gpu}"]
     arguments += [] if options.jobs is None else [f"--jobs={options.jobs}"]
+    arguments += [] if options.tune is None else [f"--tune={options.tune}"]
     arguments += [f"--case={pattern}" for pattern in options.patterns]
     arguments += [f"--without={rival}" for rival in options.without]
     arguments += [f"--{flag}" for flag in _FLAGS if getattr(options, flag.replace("-", "_"))]

@@ -6,9 +6,9 @@ from pathlib import Path
 from benchmarks import options
 from benchmarks import results as data
 from benchmarks.report import labels, plots, summaries, tables
-from benchmarks.report.language import say
+from benchmarks.report.language import say, term
 from benchmarks.report.markdown import table
-from benchmarks.results import Results
+from benchmarks.results import Results, Row
 
 Suites = Mapping[str, Sequence[Results]]
 
@@ -18,9 +18,9 @@ _GENERATED = "Written by `scripts/evaluate.sh --contest` from the files in `resu
 _LEGEND = """\
 Times are microseconds a call. A speed-up is the baseline's time over ours. The contest scores a
 task by the arithmetic mean of its speed-ups; the model shapes get the geometric mean. `predecoded`
-and `widened` are our renderings of a description of the contest's baselines, and the cases of T3
-and T4 are our choice. `add_` is no baseline: it adds 1 to one element, which shows what any launch
-from Python costs on this host. Each figure holds for the named GPU alone."""
+and `widened` are our renderings of a description of the contest's baselines. The floor is the time
+of `add_` on one element, which is what any launch from Python costs on this host. Each figure
+holds for the named GPU alone."""
 _LABELS = {op: label.upper() for label, op in options.LABELS.items()}
 
 
@@ -31,7 +31,7 @@ def write(suites: Suites, folder: Path, caveat: str = "") -> None:
 
     for suite in SUITES:
         for run in suites[suite]:
-            where = f"{data.title(run)}, Triton {run['versions'].get('triton')}\n{caveat}".strip()
+            where = f"{labels.title(run)}, Triton {run['versions'].get('triton')}\n{caveat}".strip()
 
             for op in data.operators(run):
                 path = folder / "figures" / f"{suite}-{op}-{data.stem(run)}.png"
@@ -44,8 +44,8 @@ def document(suites: Suites, caveat: str = "") -> str:
 
     for suite, heading in SUITES.items():
         for run in suites[suite]:
-            parts += [f"## {heading} on {data.title(run)}"]
-            parts += [f"{tables.method(run)} {tables.conditions(run)}"]
+            parts += [f"## {heading} on {labels.title(run)}"]
+            parts += [f"{tables.method(run)} {tables.conditions(run)}", tuning(run)]
 
             for op in data.operators(run):
                 parts += _task(suite, run, op)
@@ -61,7 +61,7 @@ def scores(suites: Suites) -> str:
     lines = [
         [
             f"{_LABELS.get(op, op)}, {kinds[suite]}",
-            data.title(run),
+            labels.title(run),
             str(run["versions"].get("triton")),
             f"`{rival}`",
             summaries.score(suite, data.rows_of(run, op), rival),
@@ -79,30 +79,56 @@ def scores(suites: Suites) -> str:
         say("mean speed-up (lowest)", "平均加速比（最低）"),
     ]
 
-    return table(header, lines) if lines else ""
+    tuned = dict.fromkeys(filter(None, (tuning(run) for suite in SUITES for run in suites[suite])))
+
+    return "\n\n".join([table(header, lines), *tuned]) if lines else ""
+
+
+def tuning(run: Results) -> str:
+    if not (done := run.get("tuning")):
+        return ""
+
+    searched, limit = f"{done['searched']} / {done['cases']}", done["limit_s"]
+    winners = "; ".join(f"`{name}`" for name in done["winners"]) or say("none", "无")
+
+    return say(
+        f"On {run['gpu']}, the tiles were tuned first: {searched} cases of T1 and T2, within"
+        f" {limit} s. Cases that got other tiles: {winners}.",
+        f"{run['gpu']} 上先调优了分块：T1 和 T2 的 {searched} 个用例，限时 {limit} 秒。"
+        f"改用其他分块的用例：{winners}。",
+    )
 
 
 def cases(suite: str, run: Results, op: str) -> str:
     rows = data.every_case(run, op)
-    rivals = data.rivals_of(rows)
+    rivals, floors = data.rivals_of(rows), all(data.FLOOR in row["rivals"] for row in rows)
     lines = [
         [
             row["case"] if suite == "contest" else labels.case(row),
             f"{row['us']:.1f}",
             *(tables.rival_cell(row, name) for name in rivals),
             f"{row['error']['ours']:.2g}",
+            *([f"{row['rivals'][data.FLOOR]:.1f}"] if floors else []),
         ]
         for row in rows
     ]
     means = (summaries.score(suite, rows, name) for name in rivals)
     header = [
-        data.title(run) + f": {rows[0]['axes']}" * (suite == "contest"),
+        labels.title(run) + f": {term(rows[0]['axes'])}" * (suite == "contest"),
         say("ours, µs", "本库，µs"),
         *(f"`{name}`, µs" for name in rivals),
         say("our error", "本库误差"),
+        *[say("floor of a call, µs", "单次调用下限，µs")] * floors,
     ]
+    summary = [say("mean (lowest)", "平均（最低）"), "", *means, "", *[""] * floors]
 
-    return table(header, [*lines, [say("mean (lowest)", "平均（最低）"), "", *means, ""]])
+    return table(header, lines + [summary] * bool(rivals))
+
+
+def _protocols(rows: Sequence[Row]) -> str:
+    text = "{rounds} rounds of {calls} calls, after {warm_up} to warm up."
+
+    return " ".join(dict.fromkeys(text.format(**r["protocol"]) for r in rows if "protocol" in r))
 
 
 def _task(suite: str, run: Results, op: str) -> list[str]:
@@ -110,7 +136,7 @@ def _task(suite: str, run: Results, op: str) -> list[str]:
 
     return [
         f"### {_LABELS.get(op, 'Task')}: `{op}`",
-        summaries.stamps(rows),
+        f"{summaries.stamps(rows)} {_protocols(rows)}".strip(),
         tables.calls(rows),
         tables.figure(run, f"{suite}-{op}"),
         cases(suite, run, op),

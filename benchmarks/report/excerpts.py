@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import results as data
 from benchmarks.report import contest, labels, language, summaries, tables
-from benchmarks.report.language import say
+from benchmarks.report.language import say, term
 from benchmarks.report.markdown import table
 from benchmarks.results import Results, Stored
 
@@ -57,7 +57,7 @@ def _calls(run: Results, ops: list[str]) -> str:
         for row in rows
         for name, call in row["calls"].items()
     )
-    header = [data.title(run), say("rival", "对比对象"), say("what is timed", "计时的调用")]
+    header = [labels.title(run), say("rival", "对比对象"), say("what is timed", "计时的调用")]
 
     return f"{table(header, lines)}\n\n{tables.missing_rivals(rows)}".strip()
 
@@ -71,7 +71,7 @@ def _times(run: Results, ops: list[str]) -> str:
         lines = [[labels.case(row), *tables.time_cells(row, rivals)] for row in rows]
         means = [tables.mean_cell(rows, name) for name in rivals]
         header = [
-            f"`{op}`, {data.title(run)}",
+            f"`{op}`, {labels.title(run)}",
             say("ours, µs", "本库，µs"),
             say("share of ceiling", "占硬件上限"),
             *(f"{labels.rival(name)}, µs" for name in rivals),
@@ -98,7 +98,7 @@ def _casts(run: Results, ops: list[str]) -> str:
             ]
         )
 
-    header = [data.title(run), "shortest, µs", "largest case", "its µs", "its share of ceiling"]
+    header = [labels.title(run), "shortest, µs", "largest case", "its µs", "its share of ceiling"]
 
     return table(header, lines)
 
@@ -116,7 +116,7 @@ def _errors(run: Results, ops: list[str]) -> str:
             lines.append([f"`{op}`", name, str(len(errors)), *figures])
 
     header = [
-        data.title(run),
+        labels.title(run),
         say("implementation", "实现"),
         say("cases", "用例数"),
         say("median error", "误差中位数"),
@@ -135,9 +135,9 @@ def _ablations(run: Results, ops: list[str]) -> str:
         ratios = (row["ablations"].get(name) for name in names)
         lines.append([labels.case(row), *(f"{ratio:.2f}" if ratio else "-" for ratio in ratios)])
 
-    corner = f"{say('time over ours', '相对完整设计的耗时')}, {data.title(run)}"
+    corner = f"{say('time over ours', '相对完整设计的耗时')}, {labels.title(run)}"
 
-    return table([corner, *names], lines) if rows else ""
+    return table([corner, *map(term, names)], lines) if rows else ""
 
 
 def _losses(run: Results, ops: list[str]) -> str:
@@ -151,7 +151,7 @@ def _losses(run: Results, ops: list[str]) -> str:
                 lines.append([f"`{op}`", mode, summaries.lost(ranked), cases])
 
     header = [
-        data.title(run),
+        labels.title(run),
         say("mode", "模式"),
         say("cases lost", "落后的用例"),
         say("the worst", "最差的用例"),

@@ -2,8 +2,9 @@
 
 import re
 
-from benchmarks.report.language import say
-from benchmarks.results import Row
+from benchmarks import results as data
+from benchmarks.report.language import say, term
+from benchmarks.results import Results, Row
 
 _RIVALS = {
     "humming": "Humming",
@@ -48,17 +49,17 @@ _SHAPES = {
     "28672x4096": "Llama-3-8B gate/up",
     "4096x14336": "Llama-3-8B down",
 }
-_SETTINGS = {
-    "under expert parallelism": "在专家并行时",
-    "for FP8 linear layers below 32 rows": "对少于 32 行的 FP8 线性层",
-}
 _HEADS = {"128": "DeepSeek-V3", "16": "DeepSeek-V3 TP8"}
 _NORMS = {"128": "Qwen3-Next", "8192": "Mamba2"}
 _NAME = re.compile(r"(\d+)(?: ([\w-]+))?(?:x|, )(\d+(?:x\d+)*)(?:, (.+))?")
 
 
+def title(run: Results) -> str:
+    return say(data.title(run), f"{run['gpu']}（{term(data.method(run))}）")
+
+
 def rival(name: str) -> str:
-    return _RIVALS.get(name, name)
+    return term(_RIVALS.get(name, name))
 
 
 def rivals(names: list[str]) -> str:
@@ -67,9 +68,9 @@ def rivals(names: list[str]) -> str:
 
 def untimed(name: str, setting: str) -> str:
     """Name a rival that did not run, and the setting in which vLLM picks it."""
-    chinese = _SETTINGS.get(setting, f" {setting} ")
+    name, setting = rival(name), term(setting)
 
-    return say(f"{rival(name)}, which vLLM picks {setting}", f"{rival(name)}（vLLM {chinese}选用）")
+    return say(f"{name}, which vLLM picks {setting}", f"{name}（vLLM {setting}选用）")
 
 
 def model(op: str, shape: str) -> str:
@@ -110,7 +111,7 @@ def parts(row: Row) -> list[str]:
         layer = known or say(f"width {shape}", f"宽度 {shape}")
         amount = say(f"{count} row{plural}", f"{count} 行")
 
-    return [part for part in (layer, amount, early, late) if part]
+    return [term(part) for part in (layer, amount, early, late) if part]
 
 
 def case(row: Row) -> str:

@@ -13,6 +13,7 @@ from benchmarks.report import labels
 from benchmarks.results import Results, Row
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7")
+_MOST_LEVEL_LABELS = 24  # With more bars, a label is wider than its bar.
 _LABEL_GROUND = {"facecolor": "white", "edgecolor": "none", "pad": 0.3}
 
 
@@ -134,18 +135,18 @@ def operator(run: Results, op: str, where: str) -> Figure:
     ):
         if rivals:
             _speed_ups(axes, rows, rivals)
-        elif all(row["ceiling_share"] is not None for row in rows):
+        elif data.method(run) != data.EAGER and all(r["ceiling_share"] is not None for r in rows):
             _shares(axes, rows)
         else:
             axes.bar_label(axes.bar(range(len(rows)), [row["us"] for row in rows], 0.6), fmt="%.1f")
-            axes.set_ylabel("Our time, µs\n(no rival or ceiling ran)")
+            axes.set_ylabel("Our time, µs\n(no rival ran)")
 
         crowded = max(len(part) for row in rows for part in labels.parts(row)) * len(rows) > 125
         names = [(", " if crowded else "\n").join(labels.parts(row)) for row in rows]
         axes.set_title(title, loc="left", fontsize=10)
         axes.set_xticks(range(len(rows)), names, fontsize=8)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.margins(y=0.12)
+        axes.margins(y=0.16)
         axes.set_xlim(-0.6, max(len(rows), 3) - 0.4)
 
         if crowded:
@@ -198,6 +199,7 @@ def _curve(axes: Axes, title: str, rows: dict[int, Row], rivals: list[str], labe
 
 def _speed_ups(axes: Axes, rows: list[Row], rivals: list[str]) -> None:
     width = 0.8 / len(rivals)
+    turn = 90 * (len(rows) * len(rivals) > _MOST_LEVEL_LABELS)
 
     for index, rival in enumerate(rivals):
         places, ratios, below, above = [], [], [], []
@@ -217,7 +219,7 @@ def _speed_ups(axes: Axes, rows: list[Row], rivals: list[str]) -> None:
         bars = axes.bar(
             places, ratios, width, yerr=(below, above), color=colour, label=labels.rival(rival)
         )
-        axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2, bbox=_LABEL_GROUND)
+        axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2, rotation=turn, bbox=_LABEL_GROUND)
 
     axes.axhline(1, color="black", linestyle="--", linewidth=1, label="parity")
     axes.set_ylabel("Speed-up: rival's time / ours\n(whiskers: spread of rounds)")

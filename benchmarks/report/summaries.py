@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from benchmarks import results as data
 from benchmarks.report import labels
-from benchmarks.report.language import say
+from benchmarks.report.language import say, term
 from benchmarks.report.markdown import filled, table
 from benchmarks.results import Results, Row
 
@@ -33,7 +33,7 @@ def overview(run: Results, ops: Sequence[str]) -> str:
             )
 
     header = [
-        data.title(run),
+        labels.title(run),
         say("against the fastest of", "对比对象（取最快者）"),
         say("geometric mean (headline cases)", "几何平均（主要用例数）"),
         say("worst of all cases", "全部用例中的最差"),
@@ -130,7 +130,7 @@ def engine(run: Results) -> str:
                 row["op"],
                 labels.layers(row),
                 f"**{_range(list(ours.values()))}**",
-                min(ours, key=ours.__getitem__),
+                term(min(ours, key=ours.__getitem__)),
                 _range(list(control.values())),
                 without(run, row),
                 f"`{(run | row)['commit']}`",

@@ -17,7 +17,7 @@ its inputs to leave the L2 cache, and one marked † was timed under sustained l
 METHODS = {
     data.SPACED: "a plain kernel follows each call, as in a model, and its time is taken off",
     data.BACK_TO_BACK: "no kernel runs between the calls, which flatters our small cases",
-    data.EAGER: "the wall clock of calls from Python, in 9 rounds of 500 after 50 to warm up",
+    data.EAGER: "the wall clock of calls from Python, of which the median round counts",
 }
 
 
@@ -130,7 +130,10 @@ def _operator(run: Results, op: str) -> list[str]:
 
 def calls(rows: list[Row]) -> str:
     lines = (
-        f"- {labels.rival(name)}: `{call}`" for row in rows for name, call in row["calls"].items()
+        f"- {labels.rival(name)}: `{call}`"
+        for row in rows
+        for name, call in row["calls"].items()
+        if name != data.FLOOR
     )
 
     return "\n".join(dict.fromkeys(lines))

@@ -12,11 +12,13 @@ FP8_ERROR = 0.0265
 
 
 def error(got, want):
+    got, want = got.cpu(), want.cpu()
+
     return float((got.double() - want.double()).norm() / want.double().norm())
 
 
 def product(x, weight):
-    return x.double() @ weight.double().mT
+    return x.cpu().double() @ weight.cpu().double().mT
 
 
 def test_activations_alone():

@@ -137,7 +137,7 @@ def test_what_int4_quant_gives_multiplies():
     values, x = nq.int4_dequant(packed, scales, cols=192, group_size=64), randn(3, 192)
     y = nq.int4_linear(x, nq.pack_int4_weight(packed[:, :96], scales))
 
-    assert_close(y, x.double() @ values.double().T, BF16)
+    assert_close(y.cpu(), x.cpu().double() @ values.cpu().double().T, BF16)
 
     with refused("`scales` must cut an even K into groups .* got 3 groups for K = 256"):
         nq.pack_int4_weight(packed, scales)

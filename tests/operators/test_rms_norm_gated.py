@@ -6,6 +6,7 @@ from tests.support import (
     BF16,
     F16,
     F32,
+    FLOAT64,
     assert_close,
     assert_same_bits,
     far_apart,
@@ -40,7 +41,7 @@ def test_variants(activation, norm_before_gate, extras):
 
 @pytest.mark.parametrize(
     ("dtype", "other", "parameters"),
-    [(F16, F32, BF16), (F32, BF16, torch.float64), (BF16, F16, F32)],
+    [(F16, F32, BF16), (F32, BF16, torch.float64 if FLOAT64 else F32), (BF16, F16, F32)],
 )
 def test_dtypes_mix(dtype, other, parameters):
     weight, bias = randn(2, 128, dtype=parameters)

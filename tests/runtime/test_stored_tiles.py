@@ -5,10 +5,9 @@ import json
 import pytest
 import torch
 
-from benchmarks import tune
 from benchmarks.cases.fp8_block_gemm import Gemm
 from benchmarks.cases.mxfp4_grouped_gemm import Experts
-from benchmarks.harness import measure
+from benchmarks.harness import measure, tuner
 from ntops_quant import runtime, tuning
 from ntops_quant.tuning import stored
 from tests.support import DEVICE
@@ -33,21 +32,21 @@ def target(tmp_path, monkeypatch):
     ids=["t2", "t1"],
 )
 def test_a_winner_serves_its_sizes_on_its_device(case, near, far, target, monkeypatch):
-    start, key = tune.chosen(case, DEVICE)
+    start, key = tuner.chosen(case, DEVICE)
     best = start._replace(block_n=32, stages=2)
     stored.store(best, *key)
     measure.check(case, DEVICE)
 
     assert best != start
-    assert [tune.chosen(c, DEVICE)[0] == best for c in (case, near, far)] == [True, True, False]
+    assert [tuner.chosen(c, DEVICE)[0] == best for c in (case, near, far)] == [True, True, False]
 
     monkeypatch.setattr(runtime, "target_of", lambda _: target._replace(name="another"))
 
-    assert tune.chosen(case, DEVICE)[0] == start
+    assert tuner.chosen(case, DEVICE)[0] == start
 
 
 def test_the_batch_invariant_gemm_takes_no_winner(target):
-    assert tune.chosen(Gemm(3, 80, 256, invariant=True), DEVICE)[1] is None
+    assert tuner.chosen(Gemm(3, 80, 256, invariant=True), DEVICE)[1] is None
 
 
 @pytest.mark.parametrize(
@@ -64,11 +63,11 @@ def test_a_damaged_file_is_named(text, target):
     stored.path(target).write_text(text)
 
     with pytest.raises(ValueError, match=r"bw-1000-test-triton-.*json is no file of tuned tiles"):
-        tune.chosen(Gemm(3, 80, 256), DEVICE)
+        tuner.chosen(Gemm(3, 80, 256), DEVICE)
 
 
 def test_the_search_follows_gains_and_ignores_noise_and_failures():
     def times(candidates):
         return {t: 100 / min(t.block_n, 256) - t.stages / 1000 for t in candidates if t.warps == 4}
 
-    assert tune.search(tuning.Fp8Tiles(16, 64, 1, 1), times, 9) == tuning.Fp8Tiles(16, 256, 1, 1)
+    assert tuner.search(tuning.Fp8Tiles(16, 64, 1, 1), times, 9) == tuning.Fp8Tiles(16, 256, 1, 1)

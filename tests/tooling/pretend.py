@@ -32,6 +32,7 @@ class Gpu:
         self.log = []  # Each call's case and side.
         self.faults = {}  # By case and side: a function that is run in each call.
         self.starts = 0
+        self.captures = True  # Whether a graph holds the kernels that were launched into it.
 
     def spend(self, us):
         if self.graph:
@@ -44,7 +45,8 @@ gpu = Gpu()
 
 
 class Graph:
-    us = 0.0
+    def __init__(self):
+        self.us, self.writes = 0.0, []
 
     def capture_begin(self):
         gpu.graph = self
@@ -54,6 +56,9 @@ class Graph:
 
     def replay(self):
         gpu.now += self.us
+
+        for result, values in self.writes[-1:] * gpu.captures:
+            result.copy_(values)
 
 
 class Event:
@@ -109,7 +114,12 @@ class Toy(Case):
             gpu.log.append((self.size, name))
             gpu.spend(self.size * factor)
 
-            return x * (gpu.faults.get((self.size, name), lambda: None)() or 2)
+            y = x * (gpu.faults.get((self.size, name), lambda: None)() or 2)
+
+            if gpu.graph:
+                gpu.graph.writes.append((y, y.clone()))
+
+            return y
 
         return lambda inputs: Run(lambda: call(inputs["x"]))
 
@@ -142,6 +152,7 @@ def install(monkeypatch):
     cuda = {
         "is_available": lambda: True,
         "get_device_name": lambda: "Toy GPU",
+        "get_device_capability": lambda: (9, 3),
         "get_device_properties": lambda _: types.SimpleNamespace(
             L2_cache_size=1000, total_memory=10**10
         ),

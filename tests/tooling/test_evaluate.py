@@ -102,6 +102,8 @@ def test_without_a_gpu_it_checks_offline_and_labels_the_committed_results(tmp_pa
         (["--timeout", "nan"], "expected a positive number"),
         (["--jobs", "0"], "expected a count from 1 on"),
         (["--contest", "--task", "int4"], "expected t1 to t4 with --contest"),
+        (["--contest"], "--contest needs a GPU"),
+        (["--tune", "5"], "--tune needs --contest"),
         (["--case", "fp8_linear 7x*"], "--case must match a chosen case"),
         (["--without", "humm"], "--without must name one of the rivals"),
     ],

@@ -133,6 +133,18 @@ def test_the_script_evaluates_there_and_writes_only_in_its_folder(host):
     assert [*(host.root / "home").iterdir(), *(host.root / "tmp").iterdir()] == []
 
 
+def test_the_run_gets_what_the_login_shell_sets_up(host, checkout, capsys):
+    profile = "export VENDOR=loaded; cd /; read line\n"
+    stand_in(checkout, "print('vendor:', os.environ['VENDOR'])")
+
+    for name in (".profile", ".zprofile"):
+        (host.root / "home" / name).write_text(profile)
+
+    assert run(host, "--remote-dir=relative") == 0
+    assert "vendor: loaded" in capsys.readouterr().out
+    assert (host.root / "home/relative/checkout").is_dir()
+
+
 def test_a_failing_test_fails_the_run_and_the_rest_comes_back(host, checkout, capsys):
     (checkout / "tests/operators/test_rms_norm_gated.py").write_text(
         "def test_it():\n    assert 1 == 2\n"

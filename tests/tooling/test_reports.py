@@ -1,6 +1,7 @@
 """The committed pages say what the committed results do, and would follow any others."""
 
 import copy
+import itertools
 import re
 import shutil
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 
 from benchmarks import contest as contest_cases
 from benchmarks import evaluate, options, report, results
-from benchmarks.report import contest, excerpts, labels, model_tables, summaries, tables
+from benchmarks.report import contest, excerpts, labels, model_tables, plots, summaries, tables
 from tests.tooling.test_results import draw
 
 STORED = results.load_or_exit(options.REPORTS)
@@ -110,6 +111,25 @@ def test_the_summary_names_the_worst_of_all_cases_and_what_is_left_out():
     assert "Our side failed on 1 of the cases of `fp8_linear`" in notes
     assert "0.40x Marlin: DeepSeek-V3 o_proj, 1 token, batch-invariant" in notes
     assert "Not measured: `fp8_moe`" in notes
+
+
+def test_the_labels_of_many_level_bars_do_not_collide():
+    rivals = dict.fromkeys(("marlin", "humming", "machete"), 20)
+    spreads = {side: [20, 20] for side in ("ours", *rivals)}
+    rows = [row("op", str(n), 20, rivals=rivals, spread_us=spreads) for n in range(15)]
+    figure = plots.operator(run(rows), "op", "here")
+    figure.draw_without_rendering()
+    boxes = [text.get_window_extent() for text in figure.axes[0].texts]
+
+    assert len(boxes) == 45
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+
+
+def test_the_chinese_tables_have_chinese_headers():
+    text = (options.REPORTS / "report.zh-CN.md").read_text(encoding="utf-8")
+    headers = re.sub("`.*?`", "", " ".join(re.findall(r"(.*)\n\| --- ", text)))
+
+    assert set(re.findall(r"\b[a-z]{3,}\b", headers)) <= {"eager", "token"}
 
 
 def test_each_case_has_a_label_of_its_own():

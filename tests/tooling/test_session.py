@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks import contest, evaluate, options, results
+from benchmarks import evaluate, options, results
 from benchmarks.harness import ablations, machine, timing
 from tests.tooling import pretend
 
@@ -74,9 +74,10 @@ def test_no_side_always_follows_the_same_one(gpu, monkeypatch):
 def test_a_large_case_is_timed_at_the_clock_that_a_long_load_leaves(gpu, tmp_path, monkeypatch):
     def replay(graph):
         """This GPU falls to half its speed 50 ms into a turn."""
-        gpu.now += graph.us * (1 + (gpu.now - turns[-1] > 50_000))
+        gpu.now += graph.us * (gpu.now - turns[-1] > 50_000)
+        at_full_speed(graph)
 
-    turns = [float("inf")]
+    turns, at_full_speed = [float("inf")], pretend.Graph.replay
     monkeypatch.setattr(pretend.Graph, "replay", replay)
     monkeypatch.setattr(timing, "_other_data", lambda: turns.append(gpu.now) or torch.zeros(1))
     monkeypatch.setattr(pretend.Toy, "flops", property(lambda case: case.size * 10**9))
@@ -102,25 +103,12 @@ def test_each_turn_first_reads_more_than_l2_holds(gpu, monkeypatch):
     assert reads == [(2 * torch.cuda.get_device_properties(0).L2_cache_size, start)]
 
 
-def test_the_contest_has_its_protocol_and_its_own_files(gpu, tmp_path, monkeypatch):
-    for kind in (pretend.ContestToy, pretend.PortableToy):
-        monkeypatch.setattr(kind, "op", "fp8_block_gemm")
+def test_a_graph_that_replays_nothing_is_not_timed(gpu, tmp_path):
+    gpu.captures = False
 
-    monkeypatch.setattr(contest, "CASES", (pretend.ContestToy(5), pretend.PortableToy(7)))
-
-    assert run(tmp_path, "--contest", report=True) == 0
-    assert results.load_all(tmp_path) == []
-    assert [results.load_all(tmp_path, s)[0]["method"] for s in ("contest", "portable")] == [
-        "eager",
-        "spaced",
-    ]
-    assert rows(tmp_path, "contest")["5"]["rivals"]["add_"] == pretend.SPACER_US
-    assert rows(tmp_path, "portable")["7"]["rivals"]["tuned"] == 28
-
-    # Compiling, loading and checking make one call each.
-    assert gpu.log.count((5, "plain")) == 3 + 50 + 9 * 500
-    assert "| `tuned` | 4.00x (4.00x), 1 cases |" in (tmp_path / "contest.md").read_text()
-    assert len(list(tmp_path.glob("figures/*.png"))) == 2
+    assert run(tmp_path) == 1
+    assert "a replay computes nothing" in results.load_all(tmp_path)[0]["failures"][0]["reason"]
+    assert rows(tmp_path) == {}
 
 
 @pytest.mark.parametrize(
