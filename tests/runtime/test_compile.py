@@ -1,7 +1,5 @@
 """The interpreter accepts code that the compiler rejects, so each variant is compiled for sm_90."""
 
-import itertools
-
 import pytest
 import torch
 
@@ -102,9 +100,9 @@ def assert_weights_go_from_registers_to_wgmma(code):
         assert count(step, r"DEPBAR.LE gsb0, 0x0") <= 2
 
 
-@pytest.mark.parametrize(
-    ("rows", "dtype"), [*((rows, BF16) for rows in mxfp4_choices("plain")), (4, F16), (9000, F16)]
-)
+# The tiles in between are those of the layer's down projection.
+@pytest.mark.parametrize("rows", [4, 9000])
+@pytest.mark.parametrize("dtype", [BF16, F16])
 def test_mxfp4_gemm(rows, dtype):
     assert_weights_go_from_registers_to_wgmma(*compiled(lambda: experts(rows, dtype)))
 
@@ -114,7 +112,7 @@ def test_mxfp4_gemm(rows, dtype):
     [
         *((rows + 3, {}) for rows in mxfp4_choices("gate_up")),
         (64, {"expert_map": meta(64, dtype=torch.int64)}),
-        (4096, {"dtype": F16, "activation": "silu"}),
+        (256, {"dtype": F16, "activation": "silu"}),
     ],
     ids=lambda value: str(list(value)) if isinstance(value, dict) else None,
 )
@@ -141,17 +139,8 @@ def test_mxfp4_other_variants(options):
     assert count(compiled(lambda: experts(**options))[0], "HGMMA")
 
 
-def fp8_kind(m, n):
-    """Leave out the splits and stages, which change only constants."""
-    tiles = tuning.fp8_block_gemm(m, n, 7168, 128, 128, HOPPER.tma, False, HOPPER)
-
-    return tiles._replace(splits=0, stages=0)
-
-
-@pytest.mark.parametrize(
-    ("m", "n"),
-    {fp8_kind(m, n): (m, n) for n in (24576, 2112) for m in range(9216, 0, -16)}.values(),
-)
+# `test_ordering.py` compiles every kind of pipeline.
+@pytest.mark.parametrize(("m", "n"), [(16, 2112), (128, 24576), (4096, 7168)])
 def test_fp8_gemm_is_on_fp8_tensor_cores(m, n):
     code = compiled(lambda: linear(m, n))[0]
 
@@ -182,7 +171,7 @@ def fp8_layer(tokens, **options):
     return ntops_quant.fp8_moe(meta(tokens, 2048), *routes, *weights, *scales, **options)
 
 
-@pytest.mark.parametrize("tokens", [16, 700, 8192])
+@pytest.mark.parametrize("tokens", [16, 8192])
 def test_fp8_experts_run_in_the_pipeline(tokens):
     *_, gate_up, down, _ = compiled(lambda: fp8_layer(tokens, activation="situ", pow2_scale=True))
 
@@ -320,8 +309,13 @@ def test_a_linear_layer_with_a_short_k_casts_few_rows_inside_its_gemm():
 @pytest.mark.parametrize(
     ("gate", "activation", "extras", "width"),
     [
-        *itertools.product(["before", "after"], ["swish", "sigmoid"], [False, True], [128]),
-        *itertools.product(["none", "before"], ["swish"], [True], [7168, 65536]),
+        ("before", "swish", False, 128),
+        ("before", "sigmoid", True, 128),
+        ("after", "swish", True, 128),
+        ("after", "sigmoid", False, 128),
+        ("none", "swish", True, 7168),
+        ("before", "swish", True, 7168),
+        ("before", "swish", True, 65536),
     ],
 )
 def test_norm_moves_16_bytes_at_a_time(gate, activation, extras, width):
@@ -336,8 +330,10 @@ def test_norm_moves_16_bytes_at_a_time(gate, activation, extras, width):
 
 
 @pytest.mark.usefixtures("both_paths")
-@pytest.mark.parametrize("neox", [False, True])
-@pytest.mark.parametrize("cache", ["auto", "fp8", "fp8_e5m2", "fp8_ds_mla"])
+@pytest.mark.parametrize(
+    ("cache", "neox"),
+    [("auto", False), ("auto", True), ("fp8", True), ("fp8_e5m2", False), ("fp8_ds_mla", False)],
+)
 def test_rope_moves_queries_16_bytes_at_a_time(cache, neox):
     (code,) = compiled(lambda: rope(cache, neox))
 

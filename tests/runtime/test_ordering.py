@@ -16,7 +16,11 @@ from tests import ordering
 from tests.machine_code import count, meta, overwritten_operands, product_loops
 from tests.support import E4M3, F32
 
-pytestmark = pytest.mark.skipif(not HOPPER.tma, reason="needs a Triton for the Hopper back end")
+pytestmark = [
+    pytest.mark.skipif(not HOPPER.tma, reason="needs a Triton for the Hopper back end"),
+    pytest.mark.cpu,
+    pytest.mark.every_triton,
+]
 
 ROWS = (8192, 4096, 2048, 1024, 512, 192, 128, 64, 16, 1)
 MATRICES = ((2176, 7168), (32768, 512), (7168, 256), (4096, 128))

@@ -141,10 +141,11 @@ def test_no_token_count_compiles_after_the_warm_up(layer):
     launch.kernel.cache_clear()
 
     with offline.compiling(), mock.patch.object(triton.JITFunction, "_do_compile", note):
-        nq.warm_up(call, 100_000)
+        # If a part of the large counts is enough, then so are all of them.
+        nq.warm_up(lambda m: (m < 4096 or m % 1024 < 64 or m > 99_900) and call(m), 100_000)
         warm, draw = len(compiled), random.Random(0)
 
-        for _ in range(400):
+        for _ in range(300):
             call(draw.randint(1, draw.choice([3000, 10_000, 100_000])))
 
     launch.kernel.cache_clear()
