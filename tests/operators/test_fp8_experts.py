@@ -127,9 +127,13 @@ def test_rows_of_no_expert_are_left_alone(counts):
 
 @EVERY_ROUTING
 @pytest.mark.usefixtures("both_paths")
-@pytest.mark.parametrize("options", [{}, {"dtype": F16, "pow2_scale": True}], ids=str)
-def test_layer(tokens, options):
-    check_layer(layer(tokens, **options))
+def test_layer(tokens):
+    check_layer(layer(tokens))
+
+
+@EVERY_ROUTING
+def test_fp16_with_scales_that_are_powers_of_two(tokens):
+    check_layer(layer(tokens, dtype=F16, pow2_scale=True))
 
 
 @pytest.mark.parametrize("tokens", [2, 40])

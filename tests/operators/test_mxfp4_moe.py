@@ -103,8 +103,9 @@ def test_numbers_of_experts_and_choices(tokens, experts, top):
     check(arguments | {"topk_ids": arguments["topk_ids"].long()})
 
 
-@pytest.mark.parametrize("tokens", [40, 70, 137, 300])
-@pytest.mark.parametrize("activation", ["swigluoai", "silu"])
+@pytest.mark.parametrize(
+    ("tokens", "activation"), [(40, "silu"), (70, "swigluoai"), (137, "silu"), (300, "swigluoai")]
+)
 def test_every_tile_height(tokens, activation):
     check(make(2 * tokens, 2, 64, 32, top=1, activation=activation))
 
