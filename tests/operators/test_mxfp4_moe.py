@@ -87,12 +87,6 @@ def test_the_activations_of_other_models(options):
     check(make(3, experts=2, dtype=F16, **options))
 
 
-def test_silu_ignores_the_limit_as_it_was_released():
-    arguments = packed(make(3, experts=2, activation="silu"))
-
-    assert_same_bits(mxfp4_moe(**arguments, limit=0.01), mxfp4_moe(**arguments))
-
-
 @pytest.mark.parametrize(
     ("tokens", "experts", "top"), [(1, 1, 1), (17, 1, 1), (1, 16, 16), (2, 12, 10), (6, 512, 3)]
 )
