@@ -77,11 +77,9 @@ class PackedWeight(torch.nn.Module):
         """Return what a GEMM reads to multiply `x` by these weights."""
         raise NotImplementedError
 
-    def input_group(self, input_quant: str | None) -> int:
-        """Return the columns that share a scale when the inputs are cast by group."""
-        if input_quant is not None:
-            checks.fail("input_quant", "be None for 4-bit weights", repr(input_quant))
-
+    @property
+    def input_group(self) -> int:
+        """The columns that share a scale when the inputs are cast by group."""
         return 128
 
     def check_halves(self, interleaved: bool) -> None:

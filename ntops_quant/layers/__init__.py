@@ -45,8 +45,6 @@ def projection(
     operand = weight.operand(x, runtime.target_of(x.device))
 
     if isinstance(operand, Scaled):
-        assert cast
-
         return BlockScaled(operand, bias, cast, invariant)
 
     return WeightOnly(operand, bias, cast, invariant)

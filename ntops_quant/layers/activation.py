@@ -14,6 +14,8 @@ _OPTIONS = {
     "clamped_silu": (None, "limit"),
     "situ": ("gate_cap", "up_cap"),
     "swigluoai": ("alpha", "limit"),
+    "swigluoai_halves": ("alpha", "limit"),
+    "relu2": (None, None),
 }
 _DEFAULTS = {"alpha": 1.702, "limit": None, "gate_cap": 4.0, "up_cap": 25.0}
 
@@ -39,13 +41,20 @@ class Activation(NamedTuple):
         for option in filter(None, _OPTIONS[name]):
             checks.number(option, options[option], positive=option != "alpha")
 
-        return cls(name, *(float(options[option]) if option else 0.0 for option in _OPTIONS[name]))
+        alpha, limit = (float(options[option]) if option else 0.0 for option in _OPTIONS[name])
+
+        return cls(name, alpha, limit)
 
     @staticmethod
     def takes(name: str, option: str) -> bool:
         checks.choice("activation", name, _OPTIONS)
 
         return option in _OPTIONS[name]
+
+    @property
+    def rows(self) -> int:
+        """Of `gate_up`, for each result: a gate and an up value, or one value."""
+        return 1 if self.name == "relu2" else 2
 
     @property
     def interleaved(self) -> bool:
@@ -65,4 +74,4 @@ class Activation(NamedTuple):
         if self.interleaved:
             return tensor.unflatten(axis, (-1, 2)).unbind(axis + 1)
 
-        return tensor.chunk(2, axis)
+        return tensor.chunk(2, axis) if self.rows == 2 else (tensor, tensor)

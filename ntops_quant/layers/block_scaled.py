@@ -6,7 +6,8 @@ import torch
 
 from ntops_quant import runtime, tuning
 from ntops_quant.formats.operands import Scaled
-from ntops_quant.kernels.device.activation import gated
+from ntops_quant.kernels.device.activation import gated, relu2
+from ntops_quant.language.functions import DeviceFunction
 from ntops_quant.layers import block_scaled_gemm as gemm
 from ntops_quant.layers.activation import Activation
 from ntops_quant.layers.cast import Cast
@@ -18,24 +19,19 @@ class BlockScaled(NamedTuple):
 
     weight: Scaled
     bias: torch.Tensor | None
-    cast: Cast
+    cast: Cast | None
     invariant: bool
 
     def linear(self, y: torch.Tensor, x: torch.Tensor) -> None:
         b, target = self.weight, runtime.target_of(x.device)
         b = Scaled(b.values[0], b.scale[0], b.block) if b.values.ndim == 3 else b  # type: ignore[index]
-        inside = self.cast.group == 128 and tuning.casts_inside(
-            len(x), y.shape[1], x.shape[1], target
-        )
-
-        if inside and not self.invariant and (a := self._uncast(x)):
-            gemm.dense(y, a, b, self.bias, False, self.cast.of_operand(target))
-        else:
-            gemm.dense(y, self.cast(x), b, self.bias, self.invariant, after_cast=True)
+        few = not self.invariant and tuning.casts_inside(len(x), y.shape[1], x.shape[1], target)
+        a, cast = self._input(x, inside=few and self.cast is not None and self.cast.group == 128)
+        gemm.dense(y, a, b, self.bias, self.invariant, cast, after_cast=a.scale is not None)
 
     def grouped(self, y: torch.Tensor, x: torch.Tensor, rows: Rows) -> None:
-        a, y = self.cast(x.flatten(end_dim=-2)), y.view(-1, y.shape[-1])
-        gemm.grouped(y, a, self.weight, self.bias, rows, self.invariant)
+        a, _ = self._input(x.flatten(end_dim=-2))
+        gemm.grouped(y.view(-1, y.shape[-1]), a, self.weight, self.bias, rows, self.invariant)
 
     def gate_up(
         self, x: torch.Tensor, rows: Rows, activation: Activation, next_cast: Cast | None
@@ -43,50 +39,51 @@ class BlockScaled(NamedTuple):
         if self.invariant or not rows.few:
             rows.sort(launch_dependents_early=True, prefetched=self.weight.values)
 
-        a, halves = self.cast(x, by_column=False), self._halves(activation)
-        gate = halves["gate"][0]
-        tiles = gemm.expert_tiles(a, gate, rows, "gate_up", self.invariant)
-        shape = rows.count, gate.values.shape[1]
-        options = {"name": "", "launch_dependents_early": not rows.few}
+        a, two = self.cast(x, by_column=False) if self.cast else Scaled(x), activation.rows == 2
+        weights = self._halves(activation) if two else {"b": (self.weight, self.bias)}
+        b, _ = next(iter(weights.values()))
+        tiles = gemm.expert_tiles(a, b, rows, "gate_up", self.invariant, bool(self.cast))
+        shape = rows.count, b.values.shape[1]
+        options: dict[str, Any] = {"launch_dependents_early": not rows.few, "activate": relu2}
 
         # A tile as wide as a group casts its results. Narrower ones leave that to the next GEMM.
-        if next_cast and tiles.block_n == next_cast.group:
+        if two and next_cast and tiles.block_n == next_cast.group:
             hidden = next_cast.empty(x, *shape)
             options["cast"] = next_cast.of_results(x.dtype, rows.target)
             y = hidden.values.view(torch.uint8)
         else:
             hidden = Scaled(y := runtime.empty(x, shape))
 
-        options["activate"] = activation.of(gated)
-        arguments = {"y": y, "scale_y": hidden.scale, **activation.scalars}
-        gemm.by_expert(a, halves, rows, tiles, "gate_up", options, **arguments)
+        options |= {"name": "", "activate": activation.of(gated)} if two else {}
+        arguments = {"scale_y": hidden.scale, **activation.scalars} if two else {}
+        gemm.by_expert(a, weights, rows, tiles, "gate_up", options, y=y, **arguments)
 
         return hidden
 
     def down(self, hidden: Scaled, rows: Rows, dtype: torch.dtype) -> torch.Tensor:
-        a = (
-            hidden
-            if hidden.scale is not None
-            else self._uncast(hidden.values) or self.cast(hidden.values)
-        )
+        a, cast = self._input(hidden.values, True) if hidden.scale is None else (hidden, None)
         y = runtime.empty(a.values, (rows.count, self.weight.values.shape[1]), dtype)
-        tiles = gemm.expert_tiles(a, self.weight, rows, "down", self.invariant)
-        options = {
-            # Two programs fill an SM, so the sum's would all wait on the first few that come free.
-            "launch_dependents_early": tiles.resident == 1,
-            "cast": self.cast.of_operand(rows.target) if a.scale is None else None,
-        }
-        weights = {"b": (self.weight, self.bias)}
-        gemm.by_expert(a, weights, rows, tiles, "down", options, y=y, route_weights=rows.weights)
+        tiles = gemm.expert_tiles(a, self.weight, rows, "down", self.invariant, bool(self.cast))
+
+        # Two programs fill an SM, so the sum's would all wait on the first few that come free.
+        options = {"launch_dependents_early": tiles.resident == 1, "cast": cast}
+        gemm.by_expert(a, {"b": (self.weight, self.bias)}, rows, tiles, "down", options, y=y)
 
         return y
 
-    def _uncast(self, x: torch.Tensor) -> Scaled | None:
-        """Return `x` for a GEMM to cast by itself, which it can if a step is one group."""
+    def _input(self, x: torch.Tensor, inside: bool = False) -> tuple[Scaled, DeviceFunction | None]:
+        """Return the left operand, and any cast that is left for the GEMM to do `inside`."""
+        if self.cast is None:
+            return Scaled(x), None
+
+        # It can if each of its steps is one group.
         a, k = Scaled(x, None, (1, self.cast.group)), x.shape[1]
         whole = min(self.cast.group, k) == min(gemm.step_of(a, self.weight), k)
 
-        return a if whole and self.cast.rule != "token" else None
+        if inside and whole and self.cast.rule != "token":
+            return a, self.cast.of_operand(runtime.target_of(x.device))
+
+        return self.cast(x), None
 
     def _halves(self, activation: Activation) -> dict[str, tuple[Scaled, Any]]:
         """Return the weights and the bias of the gates, and those of the up values."""

@@ -7,10 +7,11 @@ import torch
 
 from ntops_quant import checks, runtime, tuning
 from ntops_quant.formats.fp8 import codes as fp8
-from ntops_quant.formats.operands import Scaled
+from ntops_quant.formats.operands import WHOLE_AXIS, Scaled
 from ntops_quant.kernels.gemm import block_scaled, block_scaled_experts, widen
 from ntops_quant.language.functions import DeviceFunction, bound
 from ntops_quant.layers import splits
+from ntops_quant.layers.cast import in_kernel
 from ntops_quant.layers.rows import Rows
 
 Bias = torch.Tensor | None
@@ -29,8 +30,9 @@ def dense(
     (n, k), target, step = b.values.shape, runtime.target_of(y.device), step_of(a, b)
     regular = _is_regular(a, b)
     tiles = tuning.fp8_block_gemm(
-        len(y), n, k, step, b.block[0], target.tma and regular, invariant, target, after_cast
+        len(y), n, k, step, _tall(b), target.tma and regular, invariant, target, after_cast
     )
+    tiles = tiles if a.scale is not None or cast else tuning.for_16_bits(tiles)
     split = tiles.splits > 1
     partials = runtime.empty(y, (tiles.splits, *y.shape), dtype=torch.float32) if split else y[None]
     bias = None if bias is None else bias[None]
@@ -39,6 +41,9 @@ def dense(
     (left, left_decoder), (right, right_decoder) = (
         _as_words(x.values) if words else _for_dot(x.values, tiles.widened, target) for x in (a, b)
     )
+
+    if a.scale is None and not cast:
+        right, right_decoder = _widened_to(b.values, a.values.dtype, target)
 
     runtime.kernel(
         block_scaled.premake,
@@ -59,12 +64,15 @@ def dense(
         splits.add_up(y, partials, bias)
 
 
-def expert_tiles(a: Scaled, b: Scaled, rows: Rows, role: str, invariant: bool) -> tuning.Fp8Tiles:
+def expert_tiles(
+    a: Scaled, b: Scaled, rows: Rows, role: str, invariant: bool, in_fp8: bool
+) -> tuning.Fp8Tiles:
     searches = rows.few and len(rows.ids) > 1
-    tma = rows.target.tma and _is_regular(a, b) and b.block[0] % 128 == 0 and not searches
+    tma = rows.target.tma and _is_regular(a, b) and _tall(b) % 128 == 0 and not searches
     count = tuning.INVARIANT_ROWS * rows.experts if invariant else rows.expected
     experts, n, k = b.values.shape
     tiles = tuning.fp8_experts(count, experts, n, k, role, tma, rows.target)
+    tiles = tiles if in_fp8 else tuning.for_16_bits(tiles)
 
     return tiles._replace(block_m=tuning.FEW_ROUTES) if searches else tiles
 
@@ -87,7 +95,11 @@ def by_expert(
     left, left_decoder = _for_dot(a.values, False, rows.target)
 
     for name, (b, bias) in weights.items():
-        arguments[name], right_decoder = _for_dot(b.values, False, rows.target)
+        arguments[name], right_decoder = (
+            _for_dot(b.values, False, rows.target)
+            if a.scale is not None or options.get("cast")
+            else _widened_to(b.values, a.values.dtype, rows.target)
+        )
         arguments |= {f"scale_{name}": b.scale, f"bias_{name}": bias}
 
     runtime.kernel(
@@ -98,14 +110,15 @@ def by_expert(
         blocks=(a.block, b.block),
         decoders=(left_decoder, right_decoder),
         step=step_of(a, b),
+        gated=len(weights) == 2,
         **{"name": "fp8_grouped_gemm", "activate": None, "cast": None} | options,
         **located | tiles.settings(),
     )(a=left, scale_a=a.scale, **tables, **arguments)
 
 
 def grouped(y: torch.Tensor, a: Scaled, b: Scaled, bias: Bias, rows: Rows, invariant: bool) -> None:
-    tiles = expert_tiles(a, b, rows, "plain", invariant)
-    by_expert(a, {"b": (b, bias)}, rows, tiles, "plain", {}, y=y, route_weights=None)
+    tiles = expert_tiles(a, b, rows, "plain", invariant, a.scale is not None)
+    by_expert(a, {"b": (b, bias)}, rows, tiles, "plain", {}, y=y)
 
 
 def step_of(a: Scaled, b: Scaled) -> int:
@@ -113,6 +126,11 @@ def step_of(a: Scaled, b: Scaled) -> int:
     common = math.gcd(*(x.block[1] for x in (a, b) if x.block[1] < b.values.shape[-1]))
 
     return next(step for step in range(128, 0, -1) if common % step == 0)
+
+
+def _tall(b: Scaled) -> int:
+    """Return how many rows of weights share a scale within the loop over K."""
+    return WHOLE_AXIS if b.block[1] == WHOLE_AXIS else b.block[0]
 
 
 def _is_regular(a: Scaled, b: Scaled) -> bool:
@@ -137,6 +155,15 @@ def _for_dot(values: torch.Tensor, ahead: bool, target: runtime.Target) -> tuple
     runtime.kernel(widen.premake, target, fmt=fmt, **sizes)(y=wide, codes=codes)
 
     return wide, None
+
+
+def _widened_to(
+    codes: torch.Tensor, dtype: torch.dtype, target: runtime.Target
+) -> tuple[torch.Tensor, Any]:
+    """Return weights and their decoder, for a product in the 16-bit `dtype`."""
+    options = {"fmt": checks.FP8_FORMATS[codes.dtype], "native": target.fp8_dot}
+
+    return codes.view(torch.uint8), bound(fp8.widen_weights, dtype=in_kernel(dtype), **options)
 
 
 def _as_words(values: torch.Tensor) -> tuple[torch.Tensor, Any]:

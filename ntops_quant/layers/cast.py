@@ -1,4 +1,4 @@
-"""The cast of rows to FP8."""
+"""The cast of rows to FP8, and back."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from ntops_quant.formats import scales
 from ntops_quant.formats.fp8 import codes as fp8
 from ntops_quant.formats.operands import WHOLE_AXIS, Scaled
 from ntops_quant.formats.weight import PackedWeight
+from ntops_quant.kernels.casts import fp8_dequant
 from ntops_quant.kernels.casts import fp8_quant_per_group as group_kernel
 from ntops_quant.language.functions import DeviceFunction, bound
 
@@ -27,10 +28,9 @@ class Cast(NamedTuple):
     @classmethod
     def checked(cls, name: str | None, pow2: bool, weight: PackedWeight) -> "Cast | None":
         checks.choice("input_quant", name, (None, "fp8_per_group", "fp8_per_token"))
-        group = weight.input_group(name)
 
         if name == "fp8_per_group":
-            return cls.by_group(group, pow2)
+            return cls.by_group(weight.input_group, pow2)
 
         if pow2:
             checks.fail("pow2_scale", 'be False unless `input_quant` is "fp8_per_group"', pow2)
@@ -60,9 +60,11 @@ class Cast(NamedTuple):
 
     def of_results(self, dtype: torch.dtype, target: runtime.Target) -> DeviceFunction:
         """Return the function by which the GEMM before casts its results, rounded to `dtype`."""
-        rounded = getattr(tl, str(dtype).removeprefix("torch."))
+        return bound(fp8.cast_rows, dtype=in_kernel(dtype), **self.of_operand(target).keywords)
 
-        return bound(fp8.cast_rows, dtype=rounded, **self.of_operand(target).keywords)
+
+def in_kernel(dtype: torch.dtype) -> tl.dtype:
+    return getattr(tl, str(dtype).removeprefix("torch."))
 
 
 def cast_groups(
@@ -99,3 +101,26 @@ def cast_groups(
         ptx=target.ptx,
         **tiles._asdict(),
     )(q=codes, x=x, up=ups[0] if ups else None, scales=factors, bound=upper_bound, eps=eps)
+
+
+def decoded(a: Scaled, dtype: torch.dtype) -> torch.Tensor:
+    decode_blocks(y := runtime.empty(a.values, a.values.shape, dtype), a)
+
+    return y
+
+
+def decode_blocks(y: torch.Tensor, a: Scaled) -> None:
+    assert a.scale is not None
+    width, target = a.values.shape[-1], runtime.target_of(y.device)
+    group = min(a.block[1], width)
+    runtime.kernel(
+        fp8_dequant.premake,
+        target,
+        leading=views.leading(a.values, a.scale),
+        width=width,
+        height=a.block[0],
+        group=group,
+        fmt=checks.FP8_FORMATS[a.values.dtype],
+        native=target.fp8_dot,
+        **tuning.cast(y.numel(), group, False)._asdict(),
+    )(y=y.view(-1, width), q=a.values.view(torch.uint8), scales=a.scale)

@@ -26,17 +26,23 @@ class Rows:
     ids: Any = None  # `[tokens, top_k]`, as are the `weights`.
     weights: Any = None
     expert_map: torch.Tensor | None = None
+    weights_on_input: bool = False  # Whether they multiply a route's input, and not its result.
     order: torch.Tensor | None = None  # Each sorted row's route.
     _tables: dict[tuple[int, int], torch.Tensor] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of_routes(
-        cls, ids: torch.Tensor, weights: torch.Tensor, expert_map: torch.Tensor | None, experts: int
+        cls,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        expert_map: torch.Tensor | None,
+        experts: int,
+        weights_on_input: bool = False,
     ) -> "Rows":
         ids, weights = (tensor.reshape(-1, ids.shape[-1]) for tensor in (ids, weights))
         target = runtime.target_of(ids.device)
 
-        return cls(ids.numel(), experts, target, None, ids, weights, expert_map)
+        return cls(ids.numel(), experts, target, None, ids, weights, expert_map, weights_on_input)
 
     @property
     def top_k(self) -> int:
@@ -118,6 +124,8 @@ class Rows:
             "expert_map": self.expert_map if unsorted else None,
             "x_rows": self.order if role == "gate_up" else None,
             "y_rows": self.order if role == "down" else None,
+            "input_weights": self.weights if role == "gate_up" and self.weights_on_input else None,
+            "route_weights": self.weights if role == "down" and not self.weights_on_input else None,
         }
 
     def combine(self, y: torch.Tensor, results: torch.Tensor) -> None:

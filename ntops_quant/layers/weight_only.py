@@ -10,7 +10,7 @@ from ntops_quant.kernels.device.activation import gated_rows
 from ntops_quant.kernels.gemm import weight_only
 from ntops_quant.layers import splits
 from ntops_quant.layers.activation import Activation
-from ntops_quant.layers.cast import Cast
+from ntops_quant.layers.cast import Cast, decoded
 from ntops_quant.layers.rows import Rows
 
 
@@ -27,13 +27,17 @@ class WeightOnly(NamedTuple):
         tiles = tuning.packed_linear(m, n, x.shape[1], self._narrow, self.invariant, target)
         split = tiles.splits > 1
         partials = runtime.empty(y, (m, tiles.splits, n), torch.float32) if split else y[:, None]
-        self._launch(partials[None], x[None], Rows(m, 1, target), tiles, "plain", split)
+        self._launch(
+            partials[None], self._input(x)[None], Rows(m, 1, target), tiles, "plain", split
+        )
 
         if split:
             splits.add_up(y, partials.transpose(0, 1), None)
 
     def grouped(self, y: torch.Tensor, x: torch.Tensor, rows: Rows) -> None:
-        self._launch(y.unsqueeze(-2), x, rows, self._tiles(rows, "plain"), "plain", False)
+        self._launch(
+            y.unsqueeze(-2), self._input(x), rows, self._tiles(rows, "plain"), "plain", False
+        )
 
     def gate_up(
         self, x: torch.Tensor, rows: Rows, activation: Activation, _: Cast | None
@@ -43,7 +47,8 @@ class WeightOnly(NamedTuple):
         if not rows.few:
             rows.sort(launch_dependents_early=tiles.listed)
 
-        y = runtime.empty(x, (rows.count, n // 2))
+        x = self._input(x)
+        y = runtime.empty(x, (rows.count, n // activation.rows))
 
         if tiles.splits == 1:
             self._launch(y[:, None], x, rows, tiles, "gate_up", False, activation)
@@ -55,12 +60,17 @@ class WeightOnly(NamedTuple):
         return Scaled(y)
 
     def down(self, hidden: Scaled, rows: Rows, dtype: torch.dtype) -> torch.Tensor:
-        tiles, x = self._tiles(rows, "down"), hidden.values
+        tiles = self._tiles(rows, "down")
+        x = self._input(hidden.values) if hidden.scale is None else decoded(hidden, dtype)
         shape = rows.count, tiles.splits, self.weight.shape[1]
         results = runtime.empty(x, shape, dtype if tiles.splits == 1 else torch.float32)
         self._launch(results, x, rows, tiles, "down", True)
 
         return results.flatten(end_dim=1)
+
+    def _input(self, x: torch.Tensor) -> torch.Tensor:
+        """The product is in 16 bits, so a cast input is decoded again."""
+        return decoded(self.cast(x.flatten(end_dim=-2)), x.dtype).view(x.shape) if self.cast else x
 
     @property
     def _narrow(self) -> bool:
@@ -87,7 +97,7 @@ class WeightOnly(NamedTuple):
         shape, decoder, *tensors = self.weight
         bias = self.bias if self.bias is None or self.bias.ndim == 2 else self.bias[None]
         names = "codes", "scales", "zeros", "row_scales", "bias"
-        parts = 2 if activation and not activation.interleaved else 1
+        parts = activation.rows if activation and not activation.interleaved else 1
         options, tables = rows.locate(tiles.height, tiles.heights[0], tiles.listed, role)
         weights: dict[str, Any] = dict(zip(names, (*tensors, bias), strict=True))
 
@@ -98,6 +108,7 @@ class WeightOnly(NamedTuple):
             launch_dependents_early=launch_dependents_early,
             n=shape[-2],
             k=shape[-1],
+            outputs=y.shape[-1],
             decoder=decoder,
             activate=activation and activation.of(gated_rows),
             parts=parts,
@@ -109,7 +120,6 @@ class WeightOnly(NamedTuple):
                 name: t if t is None else t.unflatten(-1, (parts, -1))
                 for name, t in weights.items()
             },
-            route_weights=rows.weights if role == "down" else None,
             **tables,
             **activation.scalars if activation else {"alpha": 0.0, "limit": 0.0},
         )

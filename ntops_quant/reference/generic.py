@@ -34,7 +34,7 @@ def moe(
     activation: str = "silu", alpha: float = 1.702, limit: float | None = None,
     gate_cap: float = 4.0, up_cap: float | None = 25.0, gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None, expert_map: Tensor | None = None,
-    input_quant: str | None = None, pow2_scale: bool = False,
+    input_quant: str | None = None, pow2_scale: bool = False, weights_on_input: bool = False,
 ) -> Tensor:  # fmt: skip
     """The activations, and each route's weighted result, are rounded to `x.dtype`."""
     tokens = x.reshape(-1, x.shape[-1])
@@ -47,10 +47,13 @@ def moe(
 
     for expert in ids[(ids >= 0) & (ids < len(down.scales))].unique().tolist():
         token, choice = (ids == expert).nonzero(as_tuple=True)
-        h = _product(tokens[token], gate_up, expert, gate_up_bias, input_quant, pow2_scale)
+        share = weights[token, choice, None]
+        before, after = (share, 1) if weights_on_input else (1, share)
+        h = before * _product(tokens[token], gate_up, expert, None, input_quant, pow2_scale)
+        h = h if gate_up_bias is None else h + gate_up_bias[expert]
         h = activate(h, activation, limit, gate_cap, up_cap, alpha).to(x.dtype)
         result = _product(h, down, expert, down_bias, input_quant, pow2_scale)
-        y.index_add_(0, token, (result * weights[token, choice, None]).to(x.dtype).double())
+        y.index_add_(0, token, (result * after).to(x.dtype).double())
 
     return y.to(x.dtype).view(x.shape)
 
@@ -80,6 +83,9 @@ def activate(
     up_cap: float | None,
     alpha: float = 1,
 ) -> Tensor:
+    if name == "relu2":
+        return h.relu().square()
+
     gate, up = (h[:, 0::2], h[:, 1::2]) if name == "swigluoai" else h.chunk(2, 1)
 
     if name == "situ":
@@ -90,7 +96,7 @@ def activate(
     if name != "silu" and limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
 
-    if name == "swigluoai":
+    if name.startswith("swigluoai"):
         return gate * (alpha * gate).sigmoid() * (up + 1)
 
     return gate * gate.sigmoid() * up

@@ -2,9 +2,10 @@
 
 import torch
 
-from ntops_quant import checks, runtime, tuning, views
+from ntops_quant import checks, runtime, views
 from ntops_quant.formats import scales
-from ntops_quant.kernels.casts.fp8_dequant import premake
+from ntops_quant.formats.operands import Scaled
+from ntops_quant.layers.cast import decode_blocks
 
 
 @runtime.public
@@ -39,7 +40,7 @@ def fp8_dequant(
     if not runtime.computes(y):
         return y
 
-    codes, scale, height = q.view(torch.uint8), scales.stored(scale), 1
+    codes, scale, height = q, scales.stored(scale), 1
 
     if per_tensor:
         codes = views.elements(codes)
@@ -51,18 +52,7 @@ def fp8_dequant(
         height = block[0]
         scale = scale[None] if q.ndim == 2 else scale
 
-    width, target = codes.shape[-1], runtime.target_of(q.device)
-    group = checks.group_size("block", block[1], width)
-    runtime.kernel(
-        premake,
-        target,
-        leading=views.leading(codes, scale),
-        width=width,
-        height=height,
-        group=group,
-        fmt=checks.FP8_FORMATS[q.dtype],
-        native=target.fp8_dot,
-        **tuning.cast(y.numel(), group, False)._asdict(),
-    )(y=y.view(-1, width), q=codes, scales=scale)
+    group = checks.group_size("block", block[1], codes.shape[-1])
+    decode_blocks(y, Scaled(codes, scale, (height, group)))
 
     return y

@@ -122,6 +122,7 @@ def moe(
     expert_map: torch.Tensor | None = None,
     input_quant: str | None = None,
     pow2_scale: bool = False,
+    weights_on_input: bool = False,
     out: torch.Tensor | None = None,
     batch_invariant: bool = False,
 ) -> torch.Tensor:
@@ -140,8 +141,10 @@ def moe(
             "clamped_silu" the same, with `g` at most `limit` and `u` within `±limit`; and "situ"
             `gate_cap * tanh(g / gate_cap) * sigmoid(g) * up_cap * tanh(u / up_cap)`. gpt-oss's
             "swigluoai" takes gate and up rows in turn, clamps likewise, and gives
-            `g * sigmoid(alpha * g) * (u + 1)`. Each refuses the options of the others.
-        alpha: That of "swigluoai".
+            `g * sigmoid(alpha * g) * (u + 1)`; "swigluoai_halves" is that with the gate rows
+            first. "relu2" has no gates, so `gate_up` is `[E, I, H]`, and gives `max(u, 0)^2`. Each
+            refuses the options of the others.
+        alpha: That of "swigluoai" and "swigluoai_halves".
         limit: The activations that clamp need one, which may be `math.inf`.
         gate_cap: The cap on the gates of "situ".
         up_cap: The cap on the up values of "situ"; None leaves them as they are.
@@ -150,6 +153,8 @@ def moe(
         expert_map: For each global id, the expert's index in these weights or -1; int32 or int64.
         input_quant: As in `linear`, for `x` and for each route's activations.
         pow2_scale: As in `linear`.
+        weights_on_input: Have a route's weight multiply its product with `gate_up`, before the
+            bias, and not its result.
         out: As in `linear`.
         batch_invariant: Make a token's bits independent of the others, at some cost for few tokens.
     """
@@ -159,13 +164,15 @@ def moe(
     casts = [Cast.checked(input_quant, pow2_scale, weight) for weight in (gate_up, down)]
     (experts, hidden, inner), device = down.shape, down.device
 
-    if gate_up.shape != (wanted := (experts, 2 * inner, hidden)):
+    if gate_up.shape != (wanted := (experts, act.rows * inner, hidden)):
         checks.fail("gate_up", f"have shape {wanted} for `down` of {down.shape}", gate_up.shape)
 
     if gate_up.device != device:
         checks.fail("gate_up", f"be on {device}, like `down`", gate_up.device)
 
-    gate_up.check_halves(act.interleaved)
+    if act.rows == 2:
+        gate_up.check_halves(act.interleaved)
+
     checks.bias("gate_up_bias", gate_up_bias, gate_up.shape[:2], device)
     checks.bias("down_bias", down_bias, down.shape[:2], device)
     _check_rows(x, gate_up)
@@ -183,7 +190,7 @@ def moe(
         layers.moe(
             y.view(-1, hidden),
             x.reshape(-1, hidden),
-            Rows.of_routes(topk_ids, topk_weights, expert_map, experts),
+            Rows.of_routes(topk_ids, topk_weights, expert_map, experts, weights_on_input),
             layers.projection(gate_up, gate_up_bias, x, casts[0], batch_invariant),
             layers.projection(down, down_bias, x, casts[1], batch_invariant),
             act,

@@ -5,6 +5,7 @@ from ntops_quant.tuning.block_scaled import (
     WIDEN,
     Fp8Tiles,
     casts_inside,
+    for_16_bits,
     fp8_block_gemm,
 )
 from ntops_quant.tuning.block_scaled_experts import INVARIANT_ROWS, fp8_experts
@@ -41,6 +42,7 @@ __all__ = [
     "block_cast",
     "cast",
     "casts_inside",
+    "for_16_bits",
     "fp8_block_gemm",
     "fp8_experts",
     "mla_rope_cache",

@@ -94,6 +94,13 @@ def fp8_block_gemm(
     return stored.winner(Fp8Tiles, target, m, n, k, step) or _portable(m, n, steps, target)
 
 
+def for_16_bits(tiles: Fp8Tiles) -> Fp8Tiles:
+    """Such activations take twice the room, and the weights are widened in registers."""
+    sizes = min(tiles.block_m, 64), 64, tiles.splits, min(tiles.stages, 3)
+
+    return Fp8Tiles(*sizes, band=tiles.band, swap=True, listed=tiles.listed)
+
+
 def casts_inside(m: int, n: int, k: int, target: Target) -> bool:
     """Each column of tiles repeats a cast inside the GEMM. 28 on an SM cost as much as a launch.
 

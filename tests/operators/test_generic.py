@@ -27,6 +27,8 @@ ACTIVATIONS = {
     "clamped_silu": {"limit": 0.5},
     "situ": {"gate_cap": 0.5, "up_cap": 0.75},
     "swigluoai": {"limit": 0.5, "alpha": 1.25},
+    "swigluoai_halves": {"limit": 0.5, "alpha": 1.25},
+    "relu2": {},
 }
 
 
@@ -70,6 +72,11 @@ def routes(tokens, hidden, experts=3):
     return randn(tokens, hidden), ids, torch.rand(tokens, 2, device=DEVICE) + 0.25
 
 
+def slack(kind, cast):
+    """For 4-bit weights, the values of a cast input are rounded to its dtype."""
+    return 2**-6 if cast and kind not in BLOCKS else 2**-9
+
+
 def assert_near(got, want, cast):
     """With a cast, a last bit of an activation may change its code."""
     assert (got.double() - want.double()).norm() < (0.02 if cast else 0.006) * want.double().norm()
@@ -77,6 +84,7 @@ def assert_near(got, want, cast):
 
 CASTS = [("mxfp4", None), ("int4", None), ("fp8", GROUP), ("fp8 64", GROUP), ("fp8", TOKEN)]
 CASTS += [("channel", TOKEN), ("channel", GROUP), ("tensor", TOKEN)]
+CASTS += [("fp8", None), ("channel", None), ("mxfp4", GROUP), ("int4", TOKEN)]
 
 
 @pytest.mark.parametrize(("kind", "cast"), CASTS)
@@ -85,10 +93,10 @@ def test_linear(kind, cast, rows):
     n, k = (72, 288) if rows < 10 else (640, 1024)
     x, options = randn(rows, 1, k), {"bias": randn(n), "input_quant": cast}
 
-    assert_close(*both("linear", x, weight(kind, n, k), **options), BF16, 2**-9)
+    assert_close(*both("linear", x, weight(kind, n, k), **options), BF16, slack(kind, cast))
 
 
-@pytest.mark.parametrize(("kind", "cast"), [CASTS[0], CASTS[2], CASTS[5]])
+@pytest.mark.parametrize(("kind", "cast"), [CASTS[0], CASTS[2], CASTS[5], CASTS[8], CASTS[10]])
 @pytest.mark.parametrize("sorted_rows", [False, True])
 @pytest.mark.parametrize("rows", [2, pytest.param(150, marks=pytest.mark.gpu)])
 def test_grouped_gemm(kind, cast, sorted_rows, rows):
@@ -96,7 +104,9 @@ def test_grouped_gemm(kind, cast, sorted_rows, rows):
     x = randn(3 * rows, 256) if sorted_rows else randn(rows, 3, 256).transpose(0, 1)
     options = {"bias": randn(3, 40), "input_quant": cast}
 
-    assert_close(*both("grouped_gemm", x, weight(kind, 3, 40, 256), offs, **options), BF16, 2**-9)
+    assert_close(
+        *both("grouped_gemm", x, weight(kind, 3, 40, 256), offs, **options), BF16, slack(kind, cast)
+    )
 
 
 @pytest.mark.parametrize(
@@ -109,13 +119,20 @@ def test_grouped_gemm(kind, cast, sorted_rows, rows):
         ("channel", "channel", TOKEN, "swigluoai"),
         ("channel", "tensor", GROUP, "silu"),
         ("tensor", "fp8", TOKEN, "situ"),
+        ("fp8", "channel", None, "swigluoai_halves"),
+        ("fp8", "fp8", GROUP, "relu2"),
+        ("mxfp4", "int4", TOKEN, "relu2"),
+        ("fp8", "mxfp4", GROUP, "swigluoai_halves"),
+        ("int4", "fp8", GROUP, "swigluoai_halves"),
     ],
 )
 @pytest.mark.parametrize("tokens", [9, *(pytest.param(n, marks=pytest.mark.gpu) for n in (1, 400))])
 def test_moe_with_biases(gate_up, down, cast, activation, tokens):
-    matrices = weight(gate_up, 3, 256, 128), weight(down, 3, 128, 128)
-    options = {"gate_up_bias": randn(3, 256), "down_bias": randn(3, 128) / 8, "input_quant": cast}
+    n = 128 if activation == "relu2" else 256
+    matrices = weight(gate_up, 3, n, 128), weight(down, 3, 128, 128)
+    options = {"gate_up_bias": randn(3, n), "down_bias": randn(3, 128) / 8, "input_quant": cast}
     options |= {"activation": activation, **ACTIVATIONS[activation]}
+    options |= {"weights_on_input": activation in ("relu2", "swigluoai_halves")}
 
     assert_near(*both("moe", *routes(tokens, 128), *matrices, **options), cast)
 

@@ -113,6 +113,14 @@ def widen_operand(codes: tl.tensor, fmt: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def widen_weights(
+    codes: tl.tensor, fmt: tl.constexpr, dtype: tl.constexpr, native: tl.constexpr
+) -> tl.tensor:
+    """Ready a tile of bytes for a `dot` with activations of `dtype`, which holds them exactly."""
+    return (decode_fp8(codes, fmt, True) if native else widen_operand(codes, fmt)).to(dtype)
+
+
+@triton.jit
 def widen_words(words: tl.tensor, fmt: tl.constexpr) -> tl.tensor:
     """This is `widen_operand` for int32 words of four codes, in half the instructions.
 

@@ -37,10 +37,8 @@ class Fp8Weight(PackedWeight):
     def operand(self, x: torch.Tensor, target: Target) -> Scaled:
         return scaled(self.codes, self.scales, self.block, by_expert=len(self.shape) == 3)
 
-    def input_group(self, input_quant: str | None) -> int:
-        if input_quant is None:
-            checks.fail("input_quant", "name a cast for FP8 weights", None)
-
+    @property
+    def input_group(self) -> int:
         return self.block[1] if self.block[1] in (32, 64) else 128
 
     def check_halves(self, interleaved: bool) -> None:

@@ -30,12 +30,22 @@ def silu_mul(a: tl.tensor, b: tl.tensor, ptx: tl.constexpr) -> tl.tensor:
 
 @rowwise
 @triton.jit
+def relu2(h: tl.tensor) -> tl.tensor:
+    positive = tl.maximum(h, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+    return positive * positive
+
+
+@rowwise
+@triton.jit
 def gated(
     g: tl.tensor, u: tl.tensor, alpha: tl.tensor, limit: tl.tensor, name: tl.constexpr
 ) -> tl.tensor:
     """Join an expert's gates and up values, in fp32. For "situ", the numbers are the caps."""
     if name == "situ":
         value = _capped(g, alpha) * gate(g, "sigmoid") * _capped(u, limit)
+    elif name == "relu2":
+        value = relu2(g)
     elif name == "silu":
         value = gate(g, "swish") * u
     else:
@@ -43,10 +53,10 @@ def gated(
         u = tl.minimum(u, limit, propagate_nan=tl.PropagateNan.ALL)
         u = tl.maximum(u, -limit, propagate_nan=tl.PropagateNan.ALL)
 
-        if name == "swigluoai":
-            value = g * gate(g * alpha, "sigmoid") * (u + 1.0)
-        else:
+        if name == "clamped_silu":
             value = gate(g, "swish") * u
+        else:
+            value = g * gate(g * alpha, "sigmoid") * (u + 1.0)
 
     return value
 
@@ -57,6 +67,8 @@ def gated_rows(h: tl.tensor, alpha: tl.tensor, limit: tl.tensor, name: tl.conste
     """This is `gated` for rows that hold the gates and then the up values; gpt-oss's, in turn."""
     if name == "swigluoai":
         g, u = tl.split(tl.reshape(h, (h.shape[0], h.shape[1] // 2, 2)))
+    elif name == "relu2":
+        g, u = h, h
     else:
         g, u = tl.split(tl.permute(tl.reshape(h, (h.shape[0], 2, h.shape[1] // 2)), (0, 2, 1)))
 

@@ -29,29 +29,39 @@ from ntops_quant.language.functions import DeviceFunction
 class _Tiling:
     """Each method gives a tensor one tile, or one run of steps, for each program."""
 
-    def __init__(self, y, x_rows, y_rows, *tables, routing, repeat, blocks, block_n, step):
+    def __init__(
+        self, y, input_weights, route_weights, x_rows, y_rows, *tables,
+        routing, repeat, blocks, block_n, step,
+    ):  # fmt: skip
         self._blocks, self._height, self._width, self._step = blocks, routing.most, block_n, step
         self._x_rows, self._y_rows, self._repeat = x_rows, y_rows, repeat
         self._across = -(-y.shape[1] // block_n)
         rows = y.shape[0] // routing.experts if routing.kind == "uniform" else y.shape[0]
         self._runs = routing.segments(rows, *tables)
+        self.input_weights = self._rows(input_weights.flatten().unsqueeze(1), x_rows, 1)
+        self.route_weights = self._rows(route_weights.flatten().unsqueeze(1), y_rows, 1)
 
     def rows(self, tensor, width):
-        tensor = self._runs.rows(gathered(tensor, self._y_rows))
-
-        return self._spread(tensor.tile((1, self._height, width)), 1)
-
-    def columns(self, tensor):
-        return self._spread(self._runs.experts(tensor).unsqueeze(1).tile((1, 1, self._width)), 1)
+        return self._rows(tensor, self._y_rows, width)
 
     def left(self, *tensors):
         tensors = (repeated(t, self._repeat) if self._repeat > 1 else t for t in tensors)
         a, scales = (self._runs.rows(gathered(tensor, self._x_rows)) for tensor in tensors)
 
-        return self._steps(a, scales, self._blocks[0], self._height)
+        a, scales = self._steps(a, scales, self._blocks[0], self._height)
 
-    def right(self, b, scales):
-        return self._steps(*map(self._runs.experts, (b, scales)), self._blocks[1], self._width)
+        return a, *block_scaled.by_reach(scales, self._blocks[0])
+
+    def right(self, b, scales, bias):
+        b, scales = self._steps(*map(self._runs.experts, (b, scales)), self._blocks[1], self._width)
+        bias = self._spread(self._runs.experts(bias).unsqueeze(1).tile((1, 1, self._width)), 1)
+
+        return b, *block_scaled.by_reach(scales, self._blocks[1]), bias
+
+    def _rows(self, tensor, order, width):
+        tensor = self._runs.rows(gathered(tensor, order))
+
+        return self._spread(tensor.tile((1, self._height, width)), 1)
 
     def _steps(self, matrices, scales, block, rows):
         tiles = matrices.tile((1, rows, self._step))
@@ -71,13 +81,15 @@ class _Tiling:
         return tensor.expand((-1, self._across)) if tensor.shape[1] == 1 else tensor
 
 
-def arrangement(y, a, scale_a, b, scale_b, bias, route_weights, cast, *tables, **options):
+def arrangement(y, a, scale_a, b, scale_b, bias, cast, activate, *tables, **options):
     tiling = _Tiling(y, *tables, **options)
-    (a, scale_a), (b, scale_b) = tiling.left(a, scale_a), tiling.right(b, scale_b)
-    y = tiling.rows(y, options["block_n"])
-    route_weights = tiling.rows(route_weights.flatten().unsqueeze(1), 1)
 
-    return y, a, b, scale_a, scale_b, tiling.columns(bias), route_weights, cast
+    return (
+        tiling.rows(y, options["block_n"]),
+        *tiling.left(a, scale_a),
+        *tiling.right(b, scale_b, bias),
+        *(tiling.input_weights, tiling.route_weights, cast, activate),
+    )
 
 
 def arrangement_gated(
@@ -88,16 +100,16 @@ def arrangement_gated(
 
     return (
         *(tiling.rows(y, options["block_n"]), tiling.rows(scale_y, 1), *tiling.left(a, scale_a)),
-        *(*tiling.right(gate, scale_gate), tiling.columns(bias_gate)),
-        *(*tiling.right(up, scale_up), tiling.columns(bias_up)),
-        *(alpha, limit, activate, cast),
+        *tiling.right(gate, scale_gate, bias_gate),
+        *tiling.right(up, scale_up, bias_up),
+        *(tiling.input_weights, alpha, limit, activate, cast),
     )
 
 
 @named("fp8_gated_gemm")
 def application_gated(
-    y, scale_y, a, scale_a, gate, scale_gate, bias_gate, up, scale_up, bias_up,
-    alpha, limit, activate, cast,
+    y, scale_y, a, scale_a, row_scale_a, gate, scale_gate, row_scale_gate, bias_gate,
+    up, scale_up, row_scale_up, bias_up, input_weights, alpha, limit, activate, cast,
 ):  # fmt: skip
     g = ntl.zeros(y.shape, dtype=ntl.float32)
     u = ntl.zeros(y.shape, dtype=ntl.float32)
@@ -105,6 +117,18 @@ def application_gated(
     for k in range(a.shape[0]):
         g += ntl.dot(a[k], gate[k].T) * (scale_a[k] * scale_gate[k].T)
         u += ntl.dot(a[k], up[k].T) * (scale_a[k] * scale_up[k].T)
+
+    if row_scale_a is not None:
+        g *= row_scale_a[0]
+        u *= row_scale_a[0]
+
+    if row_scale_gate is not None:
+        g *= row_scale_gate[0].T
+        u *= row_scale_up[0].T
+
+    if input_weights is not None:
+        g *= ntl.cast(input_weights, ntl.float32)
+        u *= ntl.cast(input_weights, ntl.float32)
 
     if bias_gate is not None:
         g += ntl.cast(bias_gate, ntl.float32)
@@ -127,6 +151,7 @@ def premake(
     repeat: int,
     blocks: tuple[tuple[int, int], tuple[int, int]],
     decoders: tuple[DeviceFunction | None, DeviceFunction | None],
+    gated: bool,
     activate: DeviceFunction | None,
     cast: DeviceFunction | None,
     block_n: int,
@@ -134,7 +159,7 @@ def premake(
 ) -> Pair:
     """The weights are `[E, N, K]`, and each row of `a` stands for `repeat` rows.
 
-    With `activate`, `cast` is for the results: a tile's row is one group. Without, `cast` and
+    If it is `gated`, `cast` is for the results: a tile's row is one group. If not, `cast` and
     `decoders` are as in `block_scaled.premake`.
     """
     experts, ((_, ak), (bn, bk)) = routing.experts, blocks
@@ -152,13 +177,12 @@ def premake(
     y = Tensor(shape=(None, n), name="y")
     a = decoded(Tensor(shape=(None, k), other=0.0, name="a"), decoders[0])
     scale_a = optional(scales("scale_a", None, -(-k // ak)))
-    tables = *routing.permutations(), *routing.tables()
+    tables = *routing.by_row(), *routing.tables()
     options: dict[str, Any] = {"routing": routing, "repeat": repeat, "blocks": blocks}
     options |= {"block_n": block_n, "step": step}
 
-    if activate is None:
-        route_weights = optional(Tensor(shape=(None, routing.top_k), name="route_weights"))
-        tensors = y, a, scale_a, *weights("b"), route_weights, *constants(cast=cast), *tables
+    if not gated:
+        tensors = y, a, scale_a, *weights("b"), *constants(cast=cast, activate=activate), *tables
 
         return functools.partial(arrangement, **options), block_scaled.application, tensors
 

@@ -54,6 +54,14 @@ class Routing(NamedTuple):
 
         return find(ids, expert_map, self.experts, self.most)
 
-    def permutations(self) -> tuple[Tensor, ...]:
-        """Declare where each sorted row lies in the input, and in the result."""
-        return tuple(optional(Tensor(1, other=-1, name=name)) for name in ("x_rows", "y_rows"))
+    def by_row(self) -> tuple[Tensor, ...]:
+        """Declare the routes' weights on the input and on the result, and each sorted row's route.
+
+        The rows of the input are found through `x_rows`, and those of the result through `y_rows`.
+        """
+        weights = (
+            Tensor(shape=(None, self.top_k), name=f"{n}_weights") for n in ("input", "route")
+        )
+        orders = (Tensor(1, other=-1, name=name) for name in ("x_rows", "y_rows"))
+
+        return tuple(map(optional, (*weights, *orders)))

@@ -24,8 +24,8 @@ from ntops_quant.language.functions import DeviceFunction
 
 
 def arrangement(
-    y, x, codes, scales, zeros, row_scales, bias, route_weights,
-    alpha, limit, width, decode, rescale, activate, x_rows, y_rows, *tables,
+    y, x, codes, scales, zeros, row_scales, bias, alpha, limit, width, decode, rescale, activate,
+    input_weights, route_weights, x_rows, y_rows, *tables,
     routing, repeat, block_n, block_k, steps, group,
 ):  # fmt: skip
     (_, parts, n), splits, most = row_scales.shape, y.shape[-2], routing.most
@@ -68,8 +68,12 @@ def arrangement(
 
         return tensor
 
+    def by_route(weights, rows):
+        return by_rows(weights.flatten().unsqueeze(1).unsqueeze(1), rows, 1).expand(
+            (-1, splits, across)
+        )
+
     x = by_step(runs.rows(gathered(repeated(x, repeat), x_rows)), (1, most, block_k), 2)
-    route_weights = by_rows(route_weights.flatten().unsqueeze(1).unsqueeze(1), y_rows, 1)
 
     return (
         by_rows(y, y_rows, block_n * y.shape[-1] // (parts * n)),
@@ -79,13 +83,14 @@ def arrangement(
         packed(zeros, group),
         by_output(row_scales).expand((-1, splits, -1)),
         by_output(bias).pad(((0, 0), (0, splits - 1), (0, 0))),  # The first split alone adds it.
-        route_weights.expand((-1, splits, across)),
+        by_route(input_weights, x_rows),
+        by_route(route_weights, y_rows),
         *(alpha, limit, width, decode, rescale, activate),
     )
 
 
 def application(
-    y, x, codes, scales, zeros, row_scales, bias, route_weights, alpha, limit,
+    y, x, codes, scales, zeros, row_scales, bias, input_weights, route_weights, alpha, limit,
     width, decode, rescale, activate,
 ):  # fmt: skip
     total = ntl.zeros((y.shape[0], width), dtype=ntl.float32)
@@ -95,6 +100,9 @@ def application(
 
     if rescale is not None:
         total = rescale(total, row_scales)
+
+    if input_weights is not None:
+        total *= ntl.cast(input_weights, ntl.float32)
 
     if bias is not None:
         total += ntl.cast(bias, ntl.float32)
@@ -112,6 +120,7 @@ def premake(
     *,
     n: int,
     k: int,
+    outputs: int,
     routing: Routing,
     repeat: int,
     decoder: Decoder,
@@ -121,10 +130,10 @@ def premake(
     block_k: int,
     splits: int,
 ) -> Pair:
-    """`x` is `[M, K]` and `y` is `[M, splits, N]`; "uniform" rows have a first axis of experts.
+    """`x` is `[M, K]` and `y` is `[M, splits, outputs]`. "uniform" rows have an axis of experts.
 
-    Each row of `x` stands for `repeat` rows. `activate` joins pairs of outputs, which lie side by
-    side or in two `parts`.
+    Each row of `x` stands for `repeat` rows. `activate` may join pairs of the `n` sums, which lie
+    side by side or in two `parts`.
     """
     experts = routing.experts
     rows = (experts, None) if routing.kind == "uniform" else (None,)
@@ -135,19 +144,18 @@ def premake(
         return contiguous(Tensor(shape=sizes, other=0, name=name))
 
     tensors = (
-        Tensor(shape=(*rows, splits, n // 2 if activate else n), name="y"),
+        Tensor(shape=(*rows, splits, outputs), name="y"),
         decoded(Tensor(shape=(*rows, k), other=0, name="x"), decoder.widen),
         packed("codes", 64, 128),
         packed("scales", decoder.group, decoder.scale_words),
         optional(packed("zeros", decoder.group, 8)),
         optional(Tensor(shape=(experts, parts, n // parts), name="row_scales")),
         optional(Tensor(shape=(experts, parts, n // parts), other=0, name="bias")),
-        optional(Tensor(shape=(None, routing.top_k), name="route_weights")),
         *(Tensor(0, name=name) for name in ("alpha", "limit")),
         *constants(
             width=block_n, decode=decoder.decode, rescale=decoder.rescale, activate=activate
         ),
-        *routing.permutations(),
+        *routing.by_row(),
         *routing.tables(),
     )
     tiles = {"block_n": block_n, "block_k": block_k, "steps": -(-k // (block_k * splits))}

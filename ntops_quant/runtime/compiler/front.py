@@ -162,7 +162,7 @@ class _Resolver(ast.NodeTransformer):
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         self.generic_visit(node)
 
-        if _is_none(node.value):
+        if isinstance(node.value, ast.Constant):
             return node.value
 
         return parse(f"{NTL}.trans({ast.unparse(node.value)})") if node.attr == "T" else node
@@ -170,7 +170,7 @@ class _Resolver(ast.NodeTransformer):
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         self.generic_visit(node)
 
-        return node.value if _is_none(node.value) else node
+        return node.value if isinstance(node.value, ast.Constant) else node
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         self.generic_visit(node)

@@ -134,7 +134,7 @@ def _without_aliases(
     match inside:
         case [ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) as first, *rest] if (
             assigns_locals(first, program)
-            and all(tile_read(value, program) for value in values)
+            and all(tile_read(v, program) or isinstance(v, ast.Constant) for v in values)
             and all(map(_product, rest))
             and not names(first.targets[0]) & set().union(*map(names, epilogue))
         ):
