@@ -4,6 +4,7 @@ from ntops_quant import migrations
 from ntops_quant.formats.fp8.weight import Fp8Weight, pack_fp8_weight
 from ntops_quant.formats.int4.weight import Int4Weight, pack_int4_weight, unpack_int4_weight
 from ntops_quant.formats.mxfp4.weight import Mxfp4Weight, pack_mxfp4_weight, unpack_mxfp4_weight
+from ntops_quant.formats.nvfp4.weight import Nvfp4Weight, pack_nvfp4_weight, unpack_nvfp4_weight
 from ntops_quant.formats.weight import PackedWeight
 from ntops_quant.runtime import warm_up
 from ntops_quant.torch.e5m6 import e5m6_decode, e5m6_encode
@@ -23,6 +24,7 @@ from ntops_quant.torch.int4_gemm import int4_grouped_gemm, int4_linear, int4_moe
 from ntops_quant.torch.mla_rope_cache import mla_rope_cache
 from ntops_quant.torch.mxfp4 import mxfp4_dequant, mxfp4_quant
 from ntops_quant.torch.mxfp4_gemm import mxfp4_grouped_gemm, mxfp4_moe
+from ntops_quant.torch.nvfp4 import nvfp4_dequant, nvfp4_quant
 from ntops_quant.torch.rms_norm_gated import rms_norm_gated, rms_norm_gated_fp8
 
 migrations.keep_stored_names()
@@ -31,6 +33,7 @@ __all__ = [
     "Fp8Weight",
     "Int4Weight",
     "Mxfp4Weight",
+    "Nvfp4Weight",
     "PackedWeight",
     "e5m6_decode",
     "e5m6_encode",
@@ -58,13 +61,17 @@ __all__ = [
     "mxfp4_grouped_gemm",
     "mxfp4_moe",
     "mxfp4_quant",
+    "nvfp4_dequant",
+    "nvfp4_quant",
     "pack_fp8_weight",
     "pack_int4_weight",
     "pack_mxfp4_weight",
+    "pack_nvfp4_weight",
     "rms_norm_gated",
     "rms_norm_gated_fp8",
     "silu_mul_fp8",
     "unpack_int4_weight",
     "unpack_mxfp4_weight",
+    "unpack_nvfp4_weight",
     "warm_up",
 ]

@@ -8,7 +8,7 @@ import torch
 
 import ntops_quant
 from ntops_quant.checks import FP8_DTYPES
-from ntops_quant.reference.weights import Fp8, Int4, Mxfp4
+from ntops_quant.reference.weights import Fp8, Int4, Mxfp4, Nvfp4
 
 WIDTH = 256
 WRITTEN = ("q_pe", "k_pe", "kv_cache")
@@ -17,6 +17,7 @@ WRITTEN = ("q_pe", "k_pe", "kv_cache")
 _PACKERS: dict[type, Callable[..., Any]] = {
     Fp8: lambda codes, scales, block: ntops_quant.pack_fp8_weight(codes, scales, block=block),
     Mxfp4: ntops_quant.pack_mxfp4_weight,
+    Nvfp4: ntops_quant.pack_nvfp4_weight,
     Int4: functools.partial(ntops_quant.pack_int4_weight, layout="compressed-tensors"),
 }
 
@@ -71,7 +72,7 @@ def make(name: str, rows: int = 3, *, experts: int = 2, fmt: str = "e4m3", n: in
         ),
         "grouped_gemm": lambda: (
             {"x": x},
-            {"weight": _int4(experts, n, WIDTH), "offs": _ends(rows, experts)},
+            {"weight": _nvfp4(experts, n, WIDTH), "offs": _ends(rows, experts)},
         ),
         "moe": lambda: (
             _routed(rows, 64, experts),
@@ -160,6 +161,11 @@ def make(name: str, rows: int = 3, *, experts: int = 2, fmt: str = "e4m3", n: in
             {"packed": _bytes(rows, 32), "scales": _bytes(rows, 2, low=120, high=130)},
             {},
         ),
+        "nvfp4_quant": lambda: ({"x": x}, {}),
+        "nvfp4_dequant": lambda: (
+            dict(zip(("packed", "scales"), _nvfp4(rows, 64), strict=False)),
+            {"global_scale": _scales(1)[0]},
+        ),
         "int4_quant": lambda: ({"x": x, "scale": _scales(rows, 2)}, {}),
         "int4_dequant": lambda: (
             {"packed": _bytes(rows, 128), "scale": _scales(rows, 2)},
@@ -189,6 +195,13 @@ def _scales(*shape: int) -> torch.Tensor:
 
 def _weight(experts: int, n: int, k: int) -> Mxfp4:
     return Mxfp4(_bytes(experts, n, k // 32, 16), _bytes(experts, n, k // 32, low=118, high=126))
+
+
+def _nvfp4(*shape: int) -> Nvfp4:
+    *rows, k = shape
+    scales = _bytes(*rows, k // 16, high=0x7F).view(torch.float8_e4m3fn)
+
+    return Nvfp4(_bytes(*rows, k // 2), scales, _scales(*rows[:-1]) / 2688)
 
 
 def _int4(*shape: int, zeros: bool = False) -> Int4:

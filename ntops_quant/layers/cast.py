@@ -10,9 +10,11 @@ from ntops_quant.formats import scales
 from ntops_quant.formats.fp8 import codes as fp8
 from ntops_quant.formats.operands import WHOLE_AXIS, Scaled
 from ntops_quant.formats.weight import PackedWeight
-from ntops_quant.kernels.casts import fp8_dequant
+from ntops_quant.kernels.casts import fp8_dequant, fp8_quant_per_tensor
 from ntops_quant.kernels.casts import fp8_quant_per_group as group_kernel
 from ntops_quant.language.functions import DeviceFunction, bound
+
+MOST_MAXIMA = 512  # Programs that search a tensor for its largest magnitude.
 
 
 class Cast(NamedTuple):
@@ -101,6 +103,18 @@ def cast_groups(
         ptx=target.ptx,
         **tiles._asdict(),
     )(q=codes, x=x, up=ups[0] if ups else None, scales=factors, bound=upper_bound, eps=eps)
+
+
+def maxima(x: torch.Tensor) -> torch.Tensor:
+    """Return some magnitudes of `x`, among which is its largest."""
+    x, target = views.elements(x), runtime.target_of(x.device)
+    tiles = tuning.cast(x.numel(), x.shape[-1], False)
+    programs = min(-(-x.numel() // (tiles.block * tiles.chunk)), MOST_MAXIMA)
+    found = runtime.empty(x, (programs,), dtype=torch.float32)
+    sizes = {"leading": x.ndim - 1, "width": x.shape[-1], **tiles._asdict()}
+    runtime.kernel(fp8_quant_per_tensor.premake_amax, target, **sizes)(maxima=found, x=x)
+
+    return found
 
 
 def decoded(a: Scaled, dtype: torch.dtype) -> torch.Tensor:

@@ -29,6 +29,7 @@ from ntops_quant.reference.named import (
     mxfp4_grouped_gemm,
     mxfp4_moe,
 )
+from ntops_quant.reference.nvfp4 import nvfp4_dequant, nvfp4_quant
 from ntops_quant.reference.rms_norm_gated import rms_norm_gated, rms_norm_gated_fp8
 
 __all__ = [
@@ -58,6 +59,8 @@ __all__ = [
     "mxfp4_grouped_gemm",
     "mxfp4_moe",
     "mxfp4_quant",
+    "nvfp4_dequant",
+    "nvfp4_quant",
     "rms_norm_gated",
     "rms_norm_gated_fp8",
     "silu_mul_fp8",

@@ -18,6 +18,17 @@ def from_e8m0(scales: torch.Tensor) -> torch.Tensor:
     return table.to(scales.device)[scales.view(torch.uint8).int()]
 
 
+def to_e2m1(values: torch.Tensor) -> torch.Tensor:
+    # A tie goes down from an even code and up from an odd one.
+    codes = 8 * values.signbit().int()
+
+    for code in range(7):
+        midpoint = (E2M1[code] + E2M1[code + 1]) / 2
+        codes += values.abs() >= midpoint if code % 2 else values.abs() > midpoint
+
+    return pack_nibbles(codes)
+
+
 def from_e2m1(packed: torch.Tensor) -> torch.Tensor:
     table = torch.tensor([*E2M1, *(-value for value in E2M1)], device=packed.device)
 

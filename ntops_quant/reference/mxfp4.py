@@ -18,14 +18,7 @@ def mxfp4_quant(x: torch.Tensor, *, scale_mode: str = "floor") -> tuple[torch.Te
     scales = torch.where(size == 0, 0, exponent.clamp(-127, 127) + 127).to(torch.uint8)
     values = x.float() * formats.per_element(254 - scales, x.shape, (1, 32))
 
-    # A tie goes down from an even code and up from an odd one.
-    codes = 8 * values.signbit().int()
-
-    for code in range(7):
-        midpoint = (formats.E2M1[code] + formats.E2M1[code + 1]) / 2
-        codes += values.abs() >= midpoint if code % 2 else values.abs() > midpoint
-
-    return formats.pack_nibbles(codes), scales.masked_fill(amax.isnan(), 255)
+    return formats.to_e2m1(values), scales.masked_fill(amax.isnan(), 255)
 
 
 def mxfp4_dequant(

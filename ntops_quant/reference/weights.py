@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from ntops_quant.reference import formats
+from ntops_quant.reference.nvfp4 import nvfp4_dequant
 
 Which = int | EllipsisType
 
@@ -37,6 +38,17 @@ class Mxfp4(NamedTuple):
         codes = formats.from_e2m1(self.blocks[which].flatten(1)).double()
 
         return codes * formats.per_element(self.scales[which], codes.shape, (1, 32))
+
+
+class Nvfp4(NamedTuple):
+    packed: torch.Tensor
+    scales: torch.Tensor
+    global_scale: torch.Tensor
+
+    def matrix(self, which: Which, dtype: torch.dtype) -> torch.Tensor:
+        own = self.global_scale[which] if self.global_scale.ndim else self.global_scale
+
+        return nvfp4_dequant(self.packed[which], self.scales[which], own, out_dtype=torch.float64)
 
 
 class Int4(NamedTuple):

@@ -12,11 +12,10 @@ from ntops_quant import checks, runtime, tuning, views
 from ntops_quant.formats import scales
 from ntops_quant.kernels.casts import fp8_quant_per_block as block_kernel
 from ntops_quant.kernels.casts import fp8_quant_per_tensor as tensor_kernel
-from ntops_quant.layers.cast import cast_groups
+from ntops_quant.layers import cast
 
 Quantized = tuple[torch.Tensor, torch.Tensor]
 
-_MOST_MAXIMA = 512  # Programs that search a tensor for its largest magnitude.
 _USUAL_HEIGHT = 128  # Of a block.
 
 
@@ -53,17 +52,12 @@ def fp8_quant_per_tensor(
     width = x.shape[-1]
     tiles = tuning.cast(x.numel(), width, False)
     sizes = {"leading": x.ndim - 1, "width": width, **tiles._asdict()}
-
-    if given is None:
-        programs = min(-(-x.numel() // (tiles.block * tiles.chunk)), _MOST_MAXIMA)
-        given = runtime.empty(x, (programs,), dtype=torch.float32)
-        runtime.kernel(tensor_kernel.premake_amax, target, **sizes)(maxima=given, x=x)
-
+    given = cast.maxima(x) if given is None else given
     result = runtime.empty(given, (1,))
     runtime.kernel(
         tensor_kernel.premake,
         target,
-        maxima=_MOST_MAXIMA if scale is None else 0,
+        maxima=cast.MOST_MAXIMA if scale is None else 0,
         fmt=fmt,
         half_away=rounding == "half_away",
         native=target.fp8_dot,
@@ -87,7 +81,7 @@ def fp8_quant_per_token(
     checks.rows("x", x, checks.FLOATS)
     q, scale = _codes_like(x, fmt), scales.allocate(x, (*x.shape[:-1], 1))
     bound = None if scale_ub is None else scales.single("scale_ub", scale_ub, x.device)
-    cast_groups(q, scale, x, x.shape[-1], "token", upper_bound=bound)
+    cast.cast_groups(q, scale, x, x.shape[-1], "token", upper_bound=bound)
 
     return q, scale
 
@@ -226,6 +220,6 @@ def _per_group(
     shape = (*x.shape[:-1], -(-x.shape[-1] // group))
     q = _codes_like(x, fmt)
     scale = scales.allocate(x, shape, pow2, layout, dtype)
-    cast_groups(q, scale, x, group, "pow2 group" if pow2 else "group", up=up, eps=float(eps))
+    cast.cast_groups(q, scale, x, group, "pow2 group" if pow2 else "group", up=up, eps=float(eps))
 
     return q, scale

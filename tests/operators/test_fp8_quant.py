@@ -138,7 +138,7 @@ def test_rows_and_blocks_wider_than_a_tile(cast):
 
 
 def test_more_tiles_than_searching_programs(monkeypatch):
-    monkeypatch.setattr("ntops_quant.torch.fp8_quant._MOST_MAXIMA", 4)
+    monkeypatch.setattr("ntops_quant.layers.cast.MOST_MAXIMA", 4)
     x = randn(11, 1024)
     x[-1, -1] = -50
 

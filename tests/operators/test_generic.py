@@ -43,6 +43,13 @@ def weight(kind, *shape):
 
         return nq.pack_mxfp4_weight(*stored), stored
 
+    if kind == "nvfp4":
+        scales = random_bytes(*rows, k // 16, high=0x7F).view(E4M3)
+        parts = (torch.rand(*rows[:-1], 4, device=DEVICE) + 0.5) * size / 256
+        stored = weights.Nvfp4(random_bytes(*rows, k // 2), scales, parts)
+
+        return nq.pack_nvfp4_weight(*stored), stored
+
     if kind == "int4":
         scales = (torch.rand(*rows, k // 32, device=DEVICE) * size / 2).to(BF16)
         stored = weights.Int4(random_bytes(*rows, k // 2).view(torch.int32), scales)
@@ -84,7 +91,7 @@ def assert_near(got, want, cast):
 
 CASTS = [("mxfp4", None), ("int4", None), ("fp8", GROUP), ("fp8 64", GROUP), ("fp8", TOKEN)]
 CASTS += [("channel", TOKEN), ("channel", GROUP), ("tensor", TOKEN)]
-CASTS += [("fp8", None), ("channel", None), ("mxfp4", GROUP), ("int4", TOKEN)]
+CASTS += [("fp8", None), ("channel", None), ("mxfp4", GROUP), ("int4", TOKEN), ("nvfp4", None)]
 
 
 @pytest.mark.parametrize(("kind", "cast"), CASTS)
@@ -114,6 +121,7 @@ def test_grouped_gemm(kind, cast, sorted_rows, rows):
     [
         ("int4", "int4", None, "swigluoai"),
         ("int4", "mxfp4", None, "situ"),
+        ("nvfp4", "nvfp4", None, "silu"),
         ("fp8", "fp8", GROUP, "swigluoai"),
         ("fp8", "fp8 64", GROUP, "clamped_silu"),
         ("channel", "channel", TOKEN, "swigluoai"),

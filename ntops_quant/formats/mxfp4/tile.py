@@ -5,7 +5,7 @@ import functools
 import triton
 import triton.language as tl
 
-from ntops_quant.formats import run_tiles, scaling
+from ntops_quant.formats import e2m1, run_tiles, scaling
 from ntops_quant.formats.operands import Decoder
 from ntops_quant.language import rowwise
 
@@ -34,16 +34,16 @@ def decode_relative(
     ptx: tl.constexpr,
 ) -> tl.tensor:
     """Return the `[rows, K]` weights in `dtype`, each row divided by 2^(`row_scales` - 128)."""
-    pairs = _pairs(words)
+    pairs = e2m1.pairs_of(words)
 
     if not ptx:
         factors = scaling.decode_e8m0(_plain_scale_bytes(scales)) * 2.0**-126
-        values = (_codes(pairs) * factors[:, :, :, :, None]).to(dtype)
+        values = (e2m1.values_of(pairs) * factors[:, :, :, :, None]).to(dtype)
     elif dtype == tl.bfloat16:
-        values = _multiply(pairs, _scale_bytes(scales, 7), dtype)
+        values = e2m1.multiply(pairs, _scale_bytes(scales, 7), dtype)
     else:
         factors = tl.maximum(_scale_bytes(scales, 0) - 224, 0) << 10
-        values = _multiply(_as_fp16(pairs), factors, dtype)
+        values = e2m1.multiply(e2m1.as_fp16(pairs), factors, dtype)
 
     return run_tiles.as_matrix(values)
 
@@ -55,12 +55,7 @@ def decode_by_shifts(
     """This is `decode_relative` without joins, on the axes of `run_tiles.rows_last`."""
     groups: tl.constexpr = words.shape[0] * 2
     slabs: tl.constexpr = words.shape[1] * words.shape[2] // 128
-    first, second, third, fourth = _opened(run_tiles.rows_last(words))
-    pair = tl.arange(0, 4)[None, :, None, None, None]
-    pairs = tl.where(pair < 2, tl.where(pair < 1, first, second), tl.where(pair < 3, third, fourth))
-    bits = _as_fp16(pairs) >> tl.arange(0, 2)[None, None, None, :, None] * 16
-    codes = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-
+    codes = e2m1.rows_last(words)
     byte = tl.trans(tl.reshape(_plain_scale_bytes(scales), (slabs * 16, groups)))
     factors = scaling.decode_e8m0(tl.reshape(byte, (groups, 1, 1, 1, slabs * 16))) * 2.0**-112
     values = tl.reshape(codes * factors, (groups * 32, slabs * 16))
@@ -88,24 +83,8 @@ def decode_absolute(
     largest = tl.reshape(row_scales, (row_scales.shape[1], 1, 1, 1)).to(tl.int32)
     byte = (_plain_scale_bytes(scales) + largest - 254) & 255
 
-    return run_tiles.as_matrix(_codes(_pairs(words)) * scaling.decode_e8m0(byte)[:, :, :, :, None])
-
-
-@triton.jit
-def _pairs(words: tl.tensor) -> tl.tensor:
-    """Return `[row, group, pair, lane]`: two bf16 in 32 bits, each worth code * 2^-126."""
-    first, second, third, fourth = _opened(run_tiles.by_row(words))
-
-    return run_tiles.joined(first, second, third, fourth)
-
-
-@triton.jit
-def _opened(word: tl.tensor) -> tuple[tl.tensor, ...]:
-    return (
-        word << 6 & 0x81C081C0,
-        word << 2 & 0x81C081C0,
-        (word >> 4 | word << 28) & 0x81C081C0,
-        word & 0x81808180 | word >> 8 & 0x00400040,
+    return run_tiles.as_matrix(
+        e2m1.values_of(e2m1.pairs_of(words)) * scaling.decode_e8m0(byte)[:, :, :, :, None]
     )
 
 
@@ -132,23 +111,3 @@ def _plain_scale_bytes(scales: tl.tensor) -> tl.tensor:
     half, group = tl.arange(0, 2)[None, :, None, None, None], tl.arange(0, 2)
 
     return tl.reshape(word >> half * 16 + group * 8 & 255, (slabs * 16, chunks * 2, 1, 1))
-
-
-@triton.jit
-def _multiply(pairs: tl.tensor, factors: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return run_tiles.sides(run_tiles.packed(pairs, factors, "mul", dtype), dtype)
-
-
-@triton.jit
-def _as_fp16(pairs: tl.tensor) -> tl.tensor:
-    """Times 9 copies the magnitudes three bits up, where fp16 reads them as code * 2^-14."""
-    return pairs * 9 & 0x8E008E00
-
-
-@triton.jit
-def _codes(pairs: tl.tensor) -> tl.tensor:
-    """Return the value of each code in fp32, with the pairs opened into a last axis."""
-    bits = _as_fp16(pairs)
-    halves = tl.join(bits.to(tl.uint16), (bits >> 16).to(tl.uint16))
-
-    return halves.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0

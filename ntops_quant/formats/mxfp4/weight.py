@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ntops_quant import checks
-from ntops_quant.formats import runs
+from ntops_quant.formats import e2m1, runs
 from ntops_quant.formats.mxfp4 import layout, spread, tile
 from ntops_quant.formats.operands import Encoded
 from ntops_quant.formats.weight import PackedWeight
@@ -127,7 +127,7 @@ def pack_mxfp4_weight(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight
     grouped = blocks.reshape(-1, n, groups, 16)
     exponents = scales.view(torch.uint8).reshape(-1, n, groups)
     largest, padding = exponents.amax(2), (0, groups % 2, 0, -n % 16)
-    words = runs.pack(grouped, layout.BITS, n, groups * 32, lambda part: part.flatten(2))
+    words = runs.pack(grouped, e2m1.BITS, n, groups * 32, lambda part: part.flatten(2))
     relative = words.new_empty((*words.shape[:2], words.shape[2] // 16))
     widest = largest.new_zeros(())
 
@@ -156,7 +156,7 @@ def unpack_mxfp4_weight(weight: Mxfp4Weight) -> tuple[torch.Tensor, torch.Tensor
     """
     Mxfp4Weight.check("weight", weight)
     *batch, n, k = weight.shape
-    blocks = runs.unpack(weight.words, layout.BITS, n, k, lambda part: part)
+    blocks = runs.unpack(weight.words, e2m1.BITS, n, k, lambda part: part)
     relative = layout.unpack_scales(weight.scales)[:, :n, : k // 32]
     scales = (relative + weight.row_scales[:, :, None] - 254).contiguous().view(*batch, n, -1)
 

@@ -2,7 +2,7 @@
 
 import functools
 
-from ntops_quant.formats import nibbles, scaling
+from ntops_quant.formats import e2m1, nibbles, scaling
 from ntops_quant.formats.mxfp4 import codes as mxfp4
 from ntops_quant.kernels import groups
 from ntops_quant.language import Pair, constants
@@ -20,14 +20,14 @@ def arrangement(values, packed, scales, *flags, block):
 def application_quant(values, packed, scales, mode):
     wide = scaling.widen(values)
     byte = mxfp4.mxfp4_scale(wide, mode)
-    codes = mxfp4.encode_e2m1(wide * scaling.decode_e8m0(254 - byte)[:, None])
+    codes = e2m1.encode_e2m1(wide * scaling.decode_e8m0(254 - byte)[:, None])
     packed = nibbles.pack_nibbles(codes)
     scales = byte
 
 
 def application_dequant(values, packed, scales):
     pairs, factors = packed, scaling.decode_e8m0(scales)
-    values = mxfp4.decode_e2m1(nibbles.unpack_nibbles(pairs)) * factors[:, None]
+    values = e2m1.decode_e2m1(nibbles.unpack_nibbles(pairs)) * factors[:, None]
 
 
 def premake(*, leading: tuple[int, ...], width: int, block: int, mode: str | None) -> Pair:
