@@ -67,7 +67,8 @@ def rows(
         fail(name, f"have a {expected}", f"shape {tuple(value.shape)}")
 
 
-def bias(name: str, value: object, shape: Sequence[int], device: torch.device) -> None:
+def parameter(name: str, value: object, shape: Sequence[int], device: torch.device) -> None:
+    """Check an optional tensor of any float dtype."""
     if value is not None:
         tensor(name, value, PARAMETERS, shape, device)
 

@@ -72,7 +72,10 @@ def application(
         if x.shape[0] == 1:
             squares = ntl.sum(h * h, 1, keep_dims=True)
 
-        h = h * ntl.rsqrt(squares / group + eps) * scaling.widen(scale)
+        h = h * ntl.rsqrt(squares / group + eps)
+
+        if weight is not None:
+            h *= scaling.widen(scale)
 
         if bias is not None:
             h += scaling.widen(shift)
@@ -109,8 +112,7 @@ def premake(
         optional(groups.rows("residual_out", width, leading)),
         groups.rows("x", width, leading),
         *(optional(groups.rows(name, width, leading)) for name in ("z", "residual")),
-        Tensor(shape=(1, width), other=0, name="weight"),
-        optional(Tensor(shape=(1, width), other=0, name="bias")),
+        *(optional(Tensor(shape=(1, width), other=0, name=name)) for name in ("weight", "bias")),
         Tensor(0, name="eps"),
         *constants(group=group, act=act, gate_first=gate_first, pow2=pow2, native=native),
     )

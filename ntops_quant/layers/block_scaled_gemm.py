@@ -30,7 +30,7 @@ def dense(
     (n, k), target, step = b.values.shape, runtime.target_of(y.device), step_of(a, b)
     regular = _is_regular(a, b)
     tiles = tuning.fp8_block_gemm(
-        len(y), n, k, step, _tall(b), target.tma and regular, invariant, target, after_cast
+        len(y), n, k, step, _tall(b), _takes_pipeline(a, b, target), invariant, target, after_cast
     )
     tiles = tiles if a.scale is not None or cast else tuning.for_16_bits(tiles)
     split = tiles.splits > 1
@@ -68,7 +68,7 @@ def expert_tiles(
     a: Scaled, b: Scaled, rows: Rows, role: str, invariant: bool, in_fp8: bool
 ) -> tuning.Fp8Tiles:
     searches = rows.few and len(rows.ids) > 1
-    tma = rows.target.tma and _is_regular(a, b) and _tall(b) % 128 == 0 and not searches
+    tma = _takes_pipeline(a, b, rows.target, 128) and not searches
     count = tuning.INVARIANT_ROWS * rows.experts if invariant else rows.expected
     experts, n, k = b.values.shape
     tiles = tuning.fp8_experts(count, experts, n, k, role, tma, rows.target)
@@ -131,6 +131,22 @@ def step_of(a: Scaled, b: Scaled) -> int:
 def _tall(b: Scaled) -> int:
     """Return how many rows of weights share a scale within the loop over K."""
     return WHOLE_AXIS if b.block[1] == WHOLE_AXIS else b.block[0]
+
+
+def _takes_pipeline(a: Scaled, b: Scaled, target: runtime.Target, least: int = 1) -> bool:
+    """Say whether the Hopper back end can take two FP8 operands, and log the reason if not."""
+    if a.scale is None or not target.tma:
+        return False
+
+    fits = _is_regular(a, b) and _tall(b) % least == 0
+
+    if target.ptx and not fits:
+        runtime.report_fallback(
+            f"A GEMM on FP8 weights {tuple(b.values.shape)} runs on the slower Triton back end:"
+            " Hopper's needs rows that start on 16-byte boundaries, and scales for blocks of 128."
+        )
+
+    return fits
 
 
 def _is_regular(a: Scaled, b: Scaled) -> bool:

@@ -9,7 +9,7 @@ from ntops_quant.reference.fp8_quant import fp8_quant_per_group
 
 def rms_norm_gated(
     x: torch.Tensor,
-    weight: torch.Tensor,
+    weight: torch.Tensor | None,
     z: torch.Tensor | None = None,
     *,
     bias: torch.Tensor | None = None,
@@ -28,7 +28,7 @@ def rms_norm_gated(
     h = summed if norm_before_gate else summed * gate
     groups = h.unflatten(-1, (-1, group_size or x.shape[-1]))
     y = (groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps)).flatten(-2)
-    y = y * weight.float() + (0.0 if bias is None else bias.float())
+    y = y * (1.0 if weight is None else weight.float()) + (0.0 if bias is None else bias.float())
     y = (y * gate if norm_before_gate else y).to(x.dtype)
 
     return y if residual is None else (y, summed.to(residual.dtype))
@@ -36,7 +36,7 @@ def rms_norm_gated(
 
 def rms_norm_gated_fp8(
     x: torch.Tensor,
-    weight: torch.Tensor,
+    weight: torch.Tensor | None,
     z: torch.Tensor | None = None,
     *,
     quant_group_size: int = 128,

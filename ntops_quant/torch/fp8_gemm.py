@@ -47,7 +47,7 @@ def fp8_block_gemm(
     left = scaled(a, scale_a, block_a, ("a", "scale_a", "block_a"))
     right = scaled(b, scale_b, block_b, ("b", "scale_b", "block_b"))
     n, k = b.shape
-    checks.bias("bias", bias, (n,), a.device)
+    checks.parameter("bias", bias, (n,), a.device)
     y = checks.result(out, a, (*a.shape[:-1], n), out_dtype)
 
     if runtime.computes(y) and left.scale is not None:
@@ -144,7 +144,7 @@ def fp8_grouped_gemm(
 
     left = scaled(a, scale_a, block_a, ("a", "scale_a", "block_a"))
     right = scaled(b, scale_b, block_b, ("b", "scale_b", "block_b"), by_expert=True)
-    checks.bias("bias", bias, b.shape[:2], a.device)
+    checks.parameter("bias", bias, b.shape[:2], a.device)
     y = checks.result(out, a, (a.shape[0], b.shape[1]), out_dtype)
 
     if runtime.computes(y):

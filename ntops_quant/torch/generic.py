@@ -47,7 +47,7 @@ def linear_with(
 ) -> torch.Tensor:
     n, k = weight.shape[-2:]
     _check_rows(x, weight)
-    checks.bias("bias", bias, (n,), x.device)
+    checks.parameter("bias", bias, (n,), x.device)
     y = checks.result(out, x, (*x.shape[:-1], n), x.dtype)
 
     if runtime.computes(y):
@@ -94,7 +94,7 @@ def grouped_gemm(
         checks.tensor("x", x, checks.HALVES, ("M", k), device, " with `offs`")
         checks.tensor("offs", offs, checks.INDICES, (experts,), device)
 
-    checks.bias("bias", bias, (experts, n), device)
+    checks.parameter("bias", bias, (experts, n), device)
     y = checks.result(out, x, (*x.shape[:-1], n), x.dtype)
 
     if runtime.computes(y):
@@ -173,8 +173,8 @@ def moe(
     if act.rows == 2:
         gate_up.check_halves(act.interleaved)
 
-    checks.bias("gate_up_bias", gate_up_bias, gate_up.shape[:2], device)
-    checks.bias("down_bias", down_bias, down.shape[:2], device)
+    checks.parameter("gate_up_bias", gate_up_bias, gate_up.shape[:2], device)
+    checks.parameter("down_bias", down_bias, down.shape[:2], device)
     _check_rows(x, gate_up)
     checks.rows("topk_ids", topk_ids, checks.INDICES)
     checks.tensor("topk_ids", topk_ids, checks.INDICES, (*x.shape[:-1], "top_k"), device)

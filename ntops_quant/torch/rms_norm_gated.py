@@ -18,7 +18,7 @@ _ACTIVATIONS = {"swish": "swish", "silu": "swish", "sigmoid": "sigmoid"}
 @runtime.public
 def rms_norm_gated(
     x: torch.Tensor,
-    weight: torch.Tensor,
+    weight: torch.Tensor | None,
     z: torch.Tensor | None = None,
     *,
     bias: torch.Tensor | None = None,
@@ -34,7 +34,7 @@ def rms_norm_gated(
 
     Args:
         x: `[..., D]` in bf16, fp16 or fp32, with any strides.
-        weight: `[D]` in any float dtype.
+        weight: `[D]` in any float dtype, or None for a norm without a learned scale.
         z: The gate, of the same shape, in any of those dtypes. None leaves the gate out.
         bias: `[D]` in any float dtype.
         residual: Of the same shape, in any of those dtypes. It is added to `x` first.
@@ -57,7 +57,7 @@ def rms_norm_gated(
 @runtime.public
 def rms_norm_gated_fp8(
     x: torch.Tensor,
-    weight: torch.Tensor,
+    weight: torch.Tensor | None,
     z: torch.Tensor | None = None,
     *,
     quant_group_size: int = 128,
@@ -126,7 +126,7 @@ class _Norm:
     """A call's arguments, checked."""
 
     x: torch.Tensor
-    weight: torch.Tensor
+    weight: torch.Tensor | None
     z: torch.Tensor | None
     bias: torch.Tensor | None
     residual: torch.Tensor | None
@@ -139,11 +139,9 @@ class _Norm:
         x, size, eps = self.x, self.group_size, self.eps
         checks.rows("x", x, checks.FLOATS)
         width = x.shape[-1]
-        checks.tensor("weight", self.weight, checks.PARAMETERS, (width,), x.device)
+        checks.parameter("weight", self.weight, (width,), x.device)
+        checks.parameter("bias", self.bias, (width,), x.device)
         checks.choice("activation", self.activation, _ACTIVATIONS)
-
-        if self.bias is not None:
-            checks.tensor("bias", self.bias, checks.PARAMETERS, (width,), x.device)
 
         for name, value in (("z", self.z), ("residual", self.residual)):
             if value is not None:
@@ -188,7 +186,7 @@ class _Norm:
             y=views.rows(y),
             scales=None if scale is None else views.rows(scale),
             **named | given,
-            weight=self.weight[None],
+            weight=None if self.weight is None else self.weight[None],
             bias=None if self.bias is None else self.bias[None],
             eps=float(self.eps),
         )

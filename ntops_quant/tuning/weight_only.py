@@ -68,7 +68,10 @@ def mxfp4_grouped_gemm(
     if not target.fp8_dot:
         tuned = stored.winner(PackedTiles, target, rows, experts, n, k)
 
-        return tuned or _portable(per_expert, target)
+        tiles = tuned or _portable(per_expert, target)
+
+        # A tile takes whole slabs of 16 rows, of the gates and of the up values.
+        return tiles._replace(block_n=max(tiles.block_n, 32 if role == "gate_up" else 16))
 
     tiles = _by_rows(rows, per_expert, n, k, role, target)
 

@@ -206,3 +206,30 @@ def test_mxfp4_moe_refuses_a_limit_that_it_would_ignore():
 def test_codes_are_not_cast_to_a_dtype():
     with pytest.raises(TypeError, match="holds codes"):
         weight("fp8", 16, 128)[0].to(BF16)
+
+
+def test_gptq_v2_stores_the_zero_points_themselves():
+    stored = weight("int4", 16, 64)[1]._replace(zeros=random_bytes(2, 8).view(torch.int32))
+    x, tensors = randn(2, 64), (stored.packed.T, stored.scales.T, stored.zeros.T)
+    packed = nq.pack_int4_weight(*tensors, layout="gptq_v2", group_size=32)
+
+    assert_close(nq.linear(x, packed), reference.linear(x, stored), BF16)
+    assert all(map(torch.equal, nq.unpack_int4_weight(packed, layout="gptq_v2"), tensors))
+
+    eights = torch.full((2, 8), 0x88, dtype=torch.uint8, device=DEVICE).view(torch.int32)
+
+    with refused('`layout` must be "gptq_v2"'):
+        nq.pack_int4_weight(*tensors[:2], eights, layout="gptq")
+
+    with refused("`group_size` must be 32, an equal share of K = 64 for each scale; got 48"):
+        nq.pack_int4_weight(*tensors, layout="gptq_v2", group_size=48)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float64])
+def test_scales_of_any_float_dtype(dtype):
+    codes, scales, block = weight("fp8", 16, 256)[1]
+    x, scales = randn(2, 256), scales.to(dtype)
+    want = reference.linear(x, weights.Fp8(codes, scales.float(), block))
+
+    assert_close(nq.linear(x, nq.pack_fp8_weight(codes, scales)), want, BF16)
+    assert_same_bits(reference.linear(x, weights.Fp8(codes, scales, block)), want)

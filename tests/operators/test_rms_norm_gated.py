@@ -133,3 +133,15 @@ def test_no_rows():
 def test_bad_input(change, error, message):
     with pytest.raises(error, match=message):
         rms_norm_gated(**{"x": randn(2, 8), "weight": randn(8)} | change)
+
+
+def test_a_norm_needs_no_weight():
+    x, z = randn(2, 5, 96)
+    want = rms_norm_gated(x, torch.ones_like(x[0]), z)
+    compiled = torch.compile(
+        lambda: rms_norm_gated(x, None, z), fullgraph=True, backend="aot_eager"
+    )
+
+    check(x, None, z, bias=randn(96))
+    assert_same_bits(rms_norm_gated(x, None, z), want)
+    assert_same_bits(compiled(), want)

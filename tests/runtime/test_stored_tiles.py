@@ -12,6 +12,8 @@ from ntops_quant import runtime, tuning
 from ntops_quant.tuning import stored
 from tests.support import DEVICE
 
+SOUND = {"block_m": 16, "block_n": 32, "splits": 1, "stages": 2}
+
 
 @pytest.fixture
 def target(tmp_path, monkeypatch):
@@ -45,6 +47,22 @@ def test_a_winner_serves_its_sizes_on_its_device(case, near, far, target, monkey
     assert tuner.chosen(case, DEVICE)[0] == start
 
 
+def test_a_store_keeps_the_winners_that_came_since_the_file_was_read(target):
+    assert stored.winner(tuning.Fp8Tiles, target, 4, 80) is None
+
+    theirs = {
+        "Fp8Tiles 4 80": SOUND | {"once": True, "fetched": 0}
+    }  # Fields of an earlier release.
+    stored.path(target).parent.mkdir()
+    stored.path(target).write_text(json.dumps({"format": 1, "winners": theirs}))
+    stored.store(ours := tuning.Fp8Tiles(32, 64, 2, 3), target, 4, 96)
+
+    assert stored.winner(tuning.Fp8Tiles, target, 4, 80) == tuning.Fp8Tiles(
+        **SOUND, evict_first=True
+    )
+    assert stored.winner(tuning.Fp8Tiles, target, 4, 96) == ours
+
+
 def test_the_batch_invariant_gemm_takes_no_winner(target):
     assert tuner.chosen(Gemm(3, 80, 256, invariant=True), DEVICE)[1] is None
 
@@ -56,6 +74,10 @@ def test_the_batch_invariant_gemm_takes_no_winner(target):
         "[]",
         json.dumps({"format": 2, "winners": {}}),
         json.dumps({"format": 1, "winners": {"Fp8Tiles 4 80 256 128": {"block": 1}}}),
+        *(
+            json.dumps({"format": 1, "winners": {"Fp8Tiles 4 80 256 128": SOUND | edit}})
+            for edit in ({"block_m": 24}, {"stages": -1}, {"warps": 4.0}, {"swap": "false"})
+        ),
     ],
 )
 def test_a_damaged_file_is_named(text, target):

@@ -7,7 +7,7 @@ zero points are `[..., N, groups]`.
 import torch
 import torch.nn.functional as F
 
-LAYOUTS = ("ntops", "compressed-tensors", "gptq", "awq")
+LAYOUTS = ("ntops", "compressed-tensors", "gptq", "awq", "gptq_v2")
 
 # Where a pair's bits lie in a word of `runs.py`: one mask then leaves a code in each half.
 BITS = [[4 * pair + 16 * side + bit for side in (0, 1) for bit in range(4)] for pair in range(4)]
@@ -24,13 +24,14 @@ def sizes(packed: torch.Tensor, layout: str) -> tuple[int, int]:
         "ntops": (down, across * 2),
         "compressed-tensors": (down, across * 8),
         "gptq": (across, down * 8),
+        "gptq_v2": (across, down * 8),
         "awq": (across * 8, down),
     }[layout]
 
 
 def is_transposed(layout: str) -> bool:
     """Say whether the scales and zero points have the groups before the rows."""
-    return layout in ("gptq", "awq")
+    return layout in ("gptq", "gptq_v2", "awq")
 
 
 def read_codes(packed: torch.Tensor, layout: str) -> torch.Tensor:
@@ -40,7 +41,7 @@ def read_codes(packed: torch.Tensor, layout: str) -> torch.Tensor:
     return (
         packed ^ 0x88
         if layout == "ntops"
-        else _view(packed.mT if layout == "gptq" else packed, torch.uint8)
+        else _view(packed.mT if is_transposed(layout) else packed, torch.uint8)
     )
 
 
@@ -53,7 +54,7 @@ def write_codes(codes: torch.Tensor, layout: str) -> torch.Tensor:
 
     words = _view(codes, torch.int32)
 
-    return words.mT if layout == "gptq" else words
+    return words.mT if is_transposed(layout) else words
 
 
 def read_zeros(zeros: torch.Tensor, layout: str, n: int) -> torch.Tensor:

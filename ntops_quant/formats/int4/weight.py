@@ -13,6 +13,8 @@ from ntops_quant.formats.operands import Encoded
 from ntops_quant.formats.weight import PackedWeight
 from ntops_quant.runtime import Target
 
+_EIGHTS = 0x88888888 - (1 << 32)
+
 
 class Int4Weight(PackedWeight):
     """Weights `[N, K]` or `[E, N, K]` as `pack_int4_weight` lays them out.
@@ -88,13 +90,13 @@ def pack_int4_weight(
     zeros: torch.Tensor | None = None,
     *,
     layout: str = "ntops",
+    group_size: int | None = None,
 ) -> Int4Weight:
     """Pack a checkpoint's weights, `(code - zero) * scale`, on the device that holds them.
 
     Call it once, at load time. The result holds no view of its arguments. Each tensor may have any
-    strides, and all may have a first axis of experts. The scales' shape gives the size of a group,
-    which is 32, 64, 128, 256, or the whole row. GPTQ's `g_idx` is not read: with
-    act-order, first sort the columns by it, in the weights and in each input.
+    strides, and all may have a first axis of experts. GPTQ's `g_idx` is not read: with act-order,
+    first sort the columns by it, in the weights and in each input.
 
     Args:
         packed: The codes. By `layout`: uint8 `[N, K/2]`, or int32 `[N, K/8]`, `[K/8, N]` or
@@ -103,10 +105,23 @@ def pack_int4_weight(
             GEMM is fastest when they have the activations' dtype.
         zeros: The packed zero points in int32: `[ceil(N/8), groups]`, or `[groups, N/8]` for "gptq"
             (which stores each less one) and "awq". Without them, each is 8.
-        layout: "ntops" for what `int4_quant` gives, "compressed-tensors", "gptq" or "awq".
+        layout: "ntops" for what `int4_quant` gives, "compressed-tensors", "gptq", "awq", or
+            "gptq_v2", which is "gptq" with the zero points themselves.
+        group_size: 32, 64, 128 or 256, which divides `K`, or -1 for the whole row. By default,
+            each scale covers an equal share of its row.
     """
     shape, size = _checked(packed, scales, zeros, layout)
     experts, n, k = (1, *shape)[-3:]
+
+    if group_size is not None and checks.group_size("group_size", group_size, k) != size:
+        checks.fail(
+            "group_size", f"be {size}, an equal share of K = {k} for each scale", group_size
+        )
+
+    # No checkpoint has only zero points of 9.
+    if layout == "gptq" and zeros is not None and not zeros.is_meta and (zeros == _EIGHTS).all():
+        checks.fail("layout", 'be "gptq_v2" for stored zero points that are all 8', repr(layout))
+
     packed, scales = (tensor.reshape(experts, *tensor.shape[-2:]) for tensor in (packed, scales))
     words = runs.pack(
         packed, int4_layout.BITS, n, k, lambda part: int4_layout.read_codes(part, layout)

@@ -178,6 +178,10 @@ def _parameter(parameter: inspect.Parameter) -> Parameter:
     options = (annotation,) if annotation in _TYPES else typing.get_args(annotation)
     types = [_TYPES[option] for option in options if option is not type(None)]
 
+    # Torch takes None for any tensor, as an undefined one. So this schema stays as it was stored.
+    if types == ["Tensor"] and default is parameter.empty:
+        return Parameter(name, default, ("Tensor",))
+
     return Parameter(name, default, tuple(kind + "?" * (len(options) > 1) for kind in types))
 
 
