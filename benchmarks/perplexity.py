@@ -19,13 +19,8 @@ from benchmarks.harness.case import as_tuple
 from examples import smollm2
 from ntops_quant import reference
 
-_PRODUCTS = ("fp8_linear", "mxfp4_grouped_gemm", "int4_linear")
-_CASTS = ("fp8_quant_per_block", "mxfp4_quant", "int4_quant")
+_PRODUCTS = ("fp8_linear", "linear")
 _CACHE_CASTS = ("fp8_quant_per_token", "fp8_dequant", "e5m6_encode", "e5m6_decode")
-_UNPACK: dict[str, Callable[[Any], Any]] = {
-    "mxfp4_grouped_gemm": ntops_quant.unpack_mxfp4_weight,
-    "int4_linear": functools.partial(ntops_quant.unpack_int4_weight, layout="compressed-tensors"),
-}
 
 # A block has seven layers, so these steps meet each kind once, from the first block to the last.
 _STEP, _SAMPLES, _ROWS = 34, 7, 16
@@ -62,7 +57,7 @@ def main() -> None:
 def references() -> Iterator[dict[str, list[float]]]:
     """Put the references in the operators' place. Yield the kernels' errors on sampled calls."""
     errors: dict[str, list[float]] = {}
-    names = (*_PRODUCTS, *_CASTS, *_CACHE_CASTS)
+    names = (*_PRODUCTS, *_CACHE_CASTS)
 
     with mock.patch.multiple(ntops_quant, **{name: _stand_in(name, errors) for name in names}):
         yield errors
@@ -72,19 +67,17 @@ def _stand_in(name: str, errors: dict[str, list[float]]) -> Any:
     kernel, calls = getattr(ntops_quant, name), itertools.count()
     plain: Callable[..., Any] = getattr(reference, name)
 
-    step = 2 * _STEP + 1 if name == "int4_quant" else _STEP  # A layer casts twice.
-
-    if name in _UNPACK:
-        unpack = functools.cache(_UNPACK[name])
+    if name == "linear":
+        unpack = functools.cache(_unpacked)
 
         def plain(x: torch.Tensor, weight: Any, **rest: Any) -> torch.Tensor:
-            return getattr(reference, name)(x, unpack(weight), **rest)
+            return reference.linear(x, unpack(weight), **rest)
 
     def call(x: torch.Tensor, *arguments: Any, **rest: Any) -> Any:
         if not x.numel():
             return kernel(x, *arguments, **rest)
 
-        if next(calls) in range(0, step * _SAMPLES, step):
+        if next(calls) in range(0, _STEP * _SAMPLES, _STEP):
             some = x[..., :_ROWS, :] if name in _PRODUCTS else x
             error = _error(name, *(side(some, *arguments, **rest) for side in (kernel, plain)))
             errors.setdefault(name, []).append(float(f"{error:.2g}"))
@@ -92,6 +85,13 @@ def _stand_in(name: str, errors: dict[str, list[float]]) -> Any:
         return plain(x, *arguments, **rest)
 
     return call
+
+
+def _unpacked(weight: Any) -> Any:
+    """Return a layer's weight as the references take it. MXFP4 stores its matrix as an expert."""
+    kind = getattr(reference.weights, type(weight).__name__.removesuffix("Weight"))
+
+    return kind(*(t[0] if len(weight.shape) > 2 else t for t in weight.state_dict().values()))
 
 
 def _error(name: str, got: Any, want: Any) -> float:

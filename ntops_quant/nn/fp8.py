@@ -1,4 +1,4 @@
-"""Block-FP8 layers, on a checkpoint's own tensors."""
+"""FP8 layers, on a checkpoint's own tensors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,50 +6,12 @@ from typing import Any
 import torch
 
 import ntops_quant
-from ntops_quant.formats import scales
-from ntops_quant.nn.base import QuantizedLinear, check_experts, frozen
+from ntops_quant import pack_fp8_weight
+from ntops_quant.formats.spec import QuantSpec
+from ntops_quant.nn.base import QuantizedExperts, QuantizedLinear
 
 
-class _Scaled(torch.nn.Module):
-    """Keeps the dtypes of the codes that `_weights` names, and of each one's `<name>_scale_inv`."""
-
-    _weights: tuple[str, ...]
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        def moved(tensor: torch.Tensor) -> torch.Tensor:
-            # `half()` and `to(dtype)` leave integers alone.
-            bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.itemsize]
-
-            return fn(tensor.view(bits)).view(tensor.dtype)
-
-        bias: Any = self._parameters.get("bias")
-
-        return super()._apply(lambda t: fn(t) if t is bias else moved(t), recurse)
-
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
-    ) -> None:
-        # Torch would cast each tensor to our dtype: weights to codes, or E8M0 bytes to floats.
-        assign, errors = metadata.get("assign_to_params_buffers", False), rest[-1]
-
-        for name in (weight + end for weight in self._weights for end in ("", "_scale_inv")):
-            ours, given = getattr(self, name), state.get(prefix + name)
-
-            if not isinstance(given, torch.Tensor) or given.dtype == ours.dtype:
-                continue
-
-            if name not in self._weights and assign:
-                continue
-
-            if name not in self._weights and ours.dtype == torch.float32:
-                state[prefix + name] = scales.values(given)
-            else:
-                return errors.append(f"`{prefix}{name}` must be {ours.dtype}; got {given.dtype}.")
-
-        super()._load_from_state_dict(state, prefix, metadata, *rest)
-
-
-class Fp8Linear(_Scaled, QuantizedLinear):
+class Fp8Linear(QuantizedLinear):
     """`fp8_linear` on a checkpoint's tensors, which keep their dtypes when the model is cast.
 
     Args:
@@ -57,7 +19,7 @@ class Fp8Linear(_Scaled, QuantizedLinear):
         activation_scale: One fp32 element, for a checkpoint that fixes the scale of its inputs.
     """
 
-    _weights = ("weight",)
+    format = "fp8"
 
     def __init__(
         self,
@@ -69,46 +31,58 @@ class Fp8Linear(_Scaled, QuantizedLinear):
         pow2_scale: bool = False,
         activation_scale: torch.Tensor | None = None,
     ) -> None:
-        super().__init__()
-        self.block, self.pow2_scale = block, pow2_scale
-        self.weight = frozen(weight)
-        self.weight_scale_inv: torch.Tensor = frozen(weight_scale_inv)
-        self.activation_scale, self.bias = frozen(activation_scale), frozen(bias)
-        self.out_features, self.in_features = weight.shape
-
-        # A call without rows runs the checks, and launches nothing.
-        self(weight.new_empty((0, self.in_features), dtype=torch.bfloat16))
+        packed = pack_fp8_weight(weight.detach(), weight_scale_inv.detach(), block=block)
+        cast = "fp8_per_group" if activation_scale is None else "fp8_static"
+        spec = QuantSpec("fp8", packed.block, input_quant=cast, pow2_scale=pow2_scale)
+        super().__init__(spec, packed, bias, activation_scale=activation_scale)
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear) -> "Fp8Linear":
         """Quantize a layer's weight in blocks of 128 x 128."""
-        return cls(*ntops_quant.fp8_quant_per_block(linear.weight.detach()), linear.bias)
+        return cls._quantized(linear, QuantSpec("fp8", (128, 128), input_quant="fp8_per_group"))
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return self.weight.block
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weight, scale, block, bias = self.weight, self.weight_scale_inv, self.block, self.bias
+        spec, codes, scales = self.spec, self.weight.codes, self.weight.scales
 
-        if self.activation_scale is None:
-            return ntops_quant.fp8_linear(
-                x, weight, scale, block=block, bias=bias, pow2_scale=self.pow2_scale
-            )
+        # Unlike `linear`, this casts the inputs in groups as wide as any block.
+        if spec.input_quant == "fp8_per_group":
+            options: Any = {"block": self.block, "bias": self.bias, "pow2_scale": self.pow2_scale}
 
-        a, scale_a = ntops_quant.fp8_quant_per_tensor(
-            x.reshape(-1, x.shape[-1]), self.activation_scale
-        )
+            return ntops_quant.fp8_linear(x, codes, scales, **options)
+
+        rows = x.reshape(-1, x.shape[-1])
+
+        if spec.input_quant == "fp8_static":
+            a, scale = ntops_quant.fp8_quant_per_tensor(rows, self.activation_scale)  # type: ignore[arg-type]
+        elif spec.input_bound:
+            a, scale = ntops_quant.fp8_quant_per_token(rows, scale_ub=spec.input_bound)
+        else:
+            return super().forward(x)
+
+        options = {"block_a": (1 if spec.input_bound else -1, -1), "block_b": self.block}
         y = ntops_quant.fp8_block_gemm(
-            a, weight, scale_a, scale, block_a=(-1, -1), block_b=block, bias=bias, out_dtype=x.dtype
+            a, codes, scale, scales, bias=self.bias, out_dtype=x.dtype, **options
         )
 
         return y.view(*x.shape[:-1], self.out_features)
 
-    def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, block={self.block}"
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        static = self._parameters.get("activation_scale")
+
+        # `half()` and `to(dtype)` leave integers alone.
+        return super()._apply(
+            lambda t: fn(t.view(torch.int32)).view(t.dtype) if t is static else fn(t), recurse
+        )
 
 
-class Fp8Experts(_Scaled):
+class Fp8Experts(QuantizedExperts):
     """`fp8_moe`, whose arguments these are, under the names of transformers' `FP8Experts`."""
 
-    _weights = ("gate_up_proj", "down_proj")
+    format = "fp8"
 
     def __init__(
         self,
@@ -124,32 +98,15 @@ class Fp8Experts(_Scaled):
         up_cap: float | None = 25.0,
         pow2_scale: bool = False,
     ) -> None:
-        super().__init__()
-        self.gate_up_proj, self.gate_up_proj_scale_inv = frozen(gate_up), frozen(gate_up_scale)
-        self.down_proj, self.down_proj_scale_inv = frozen(down), frozen(down_scale)
-        self.block, self.pow2_scale = block, pow2_scale
-        self.activation, self.limit = activation, limit
-        self.gate_cap, self.up_cap = gate_cap, up_cap
-        check_experts(self, gate_up.shape[-1], down.device)
-
-    def forward(
-        self, x: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
-    ) -> torch.Tensor:
-        return ntops_quant.fp8_moe(
-            x,
-            topk_ids,
-            topk_weights,
-            self.gate_up_proj,
-            self.down_proj,
-            self.gate_up_proj_scale_inv,
-            self.down_proj_scale_inv,
-            block=self.block,
-            activation=self.activation,
-            limit=self.limit,
-            gate_cap=self.gate_cap,
-            up_cap=self.up_cap,
-            pow2_scale=self.pow2_scale,
+        first = pack_fp8_weight(gate_up.detach(), gate_up_scale.detach(), block=block)
+        second = pack_fp8_weight(down.detach(), down_scale.detach(), block=block)
+        spec = QuantSpec("fp8", first.block, input_quant="fp8_per_group", pow2_scale=pow2_scale)
+        super().__init__(
+            spec,
+            first,
+            second,
+            activation=activation,
+            limit=limit,
+            gate_cap=gate_cap,
+            up_cap=up_cap,
         )
-
-    def extra_repr(self) -> str:
-        return f"{tuple(self.down_proj.shape)}, block={self.block}, activation={self.activation!r}"

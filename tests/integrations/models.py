@@ -13,8 +13,8 @@ transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
 
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-EXPERTS = (nn.Fp8Experts, nn.Mxfp4Experts, nn.Int4Experts)
-QUANTIZED = (nn.Fp8Linear, nn.Mxfp4Linear, nn.Int4Linear, *EXPERTS)
+EXPERTS = nn.QuantizedExperts
+QUANTIZED = nn.QuantizedLinear, EXPERTS
 
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
 TOKENS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -142,34 +142,36 @@ def use_references(monkeypatch):
     def stand_in(name):
         kernel, plain = getattr(ntops_quant, name), getattr(reference, name)
 
-        def unpacked(value):
-            if isinstance(value, ntops_quant.Int4Weight):
-                return ntops_quant.unpack_int4_weight(value, layout="compressed-tensors")
-
-            packed = isinstance(value, ntops_quant.Mxfp4Weight)
-
-            return ntops_quant.unpack_mxfp4_weight(value) if packed else value
-
         def call(x, *arguments, **options):
             if not x.numel():
                 return kernel(x, *arguments, **options)
 
-            if name in ("fp8_linear", "fp8_block_gemm"):
-                *arguments, scale = arguments
-                arguments.append(torch.atleast_2d(scale.float() if scale.itemsize == 2 else scale))
+            if name.startswith("fp8_") and name != "fp8_quant_per_tensor":
+                arguments = map(torch.atleast_2d, arguments)
 
-            if name == "fp8_block_gemm":
-                arguments[1] = torch.atleast_2d(arguments[1])
+            if "scale_ub" in options:
+                options["scale_ub"] = x.new_tensor(options["scale_ub"], dtype=torch.float32)
 
-            return plain(x, *map(unpacked, arguments), **options)
+            return plain(x, *(unpacked(value, name == "linear") for value in arguments), **options)
 
         monkeypatch.setattr(ntops_quant, name, call)
 
-    for name in ("fp8_quant_per_block", "fp8_quant_per_tensor", "mxfp4_quant", "rms_norm_gated"):
+    for name in ("linear", "moe", "fp8_linear", "fp8_block_gemm", "rms_norm_gated"):
         stand_in(name)
 
-    for name in ("fp8_linear", "fp8_block_gemm", "mxfp4_grouped_gemm", "mxfp4_moe"):
+    for name in ("fp8_quant_per_tensor", "fp8_quant_per_token"):
         stand_in(name)
 
-    for name in ("fp8_moe", "int4_quant", "int4_linear", "int4_moe"):
-        stand_in(name)
+
+def unpacked(value, matrix):
+    """Return a packed weight as the references take it, and anything else as it is."""
+    if not isinstance(value, torch.nn.Module):
+        return value
+
+    kind = getattr(reference.weights, type(value).__name__.removesuffix("Weight"))
+    tensors = [t[0] if matrix and len(value.shape) > 2 else t for t in value.state_dict().values()]
+
+    if kind is reference.weights.Fp8:
+        return kind(tensors[0], torch.atleast_2d(tensors[1]), value.block)
+
+    return kind(*tensors)

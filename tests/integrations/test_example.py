@@ -38,7 +38,7 @@ def test_the_kernels_give_the_references_figures(weights, cache, token_bytes, fo
     assert got == pytest.approx(want, rel=0.02)
     assert got["weight_bytes"] < 0.6 * plain["weight_bytes"]
     assert got["cache_bytes_per_token"] == token_bytes
-    assert len(errors) == (2 if cache == "bf16" else 4)
+    assert len(errors) == (1 if cache == "bf16" else 3)
 
 
 @torch.no_grad()
@@ -52,8 +52,8 @@ def test_a_quantized_cache_grows_token_by_token(folder):
 
 
 def test_a_wrong_kernel_stops_the_table(folder, monkeypatch):
-    right = ntops_quant.int4_linear
-    monkeypatch.setattr(ntops_quant, "int4_linear", lambda *a, **k: right(*a, **k) * 1.01)
+    right = ntops_quant.linear
+    monkeypatch.setattr(ntops_quant, "linear", lambda *a, **k: right(*a, **k) * 1.01)
 
-    with perplexity.references(), pytest.raises(RuntimeError, match="`int4_linear` differs"):
+    with perplexity.references(), pytest.raises(RuntimeError, match="`linear` differs"):
         measure(folder, "int4", "bf16")

@@ -5,7 +5,17 @@ import torch
 
 import ntops_quant
 from ntops_quant import nn, reference
-from tests.support import BF16, DEVICE, E4M3, F16, F32, assert_close, checkpoint, randn
+from tests.support import (
+    BF16,
+    DEVICE,
+    E4M3,
+    F16,
+    F32,
+    assert_close,
+    assert_same_bits,
+    checkpoint,
+    randn,
+)
 
 
 def linear(k, n):
@@ -14,13 +24,13 @@ def linear(k, n):
 
 def test_casting_a_model_leaves_codes_and_scales_alone():
     layer = nn.Fp8Linear.from_linear(linear(160, 24))
-    scale, x = layer.weight_scale_inv.clone(), randn(2, 3, 160, dtype=F16)
+    scale, x = layer.weight.scales.clone(), randn(2, 3, 160, dtype=F16)
     dtypes = {name: tensor.dtype for name, tensor in layer.half().state_dict().items()}
-    want = reference.fp8_linear(x.float(), layer.weight, scale, bias=layer.bias)
+    want = reference.fp8_linear(x.float(), layer.weight.codes, scale, bias=layer.bias)
 
     assert dtypes == {"weight": E4M3, "weight_scale_inv": F32, "bias": F16}
     assert_close(layer(x), want, F16, atol=2**-9)
-    assert layer.to("meta").weight.is_meta
+    assert layer.to("meta").weight.codes.is_meta
 
 
 def test_a_static_activation_scale():
@@ -47,13 +57,13 @@ def test_tensors_that_do_not_fit_are_refused_when_a_module_is_made():
     weight, scale = reference.fp8_quant_per_block(randn(256, 128))
     experts = ntops_quant.pack_mxfp4_weight(*checkpoint(2, 64, 32))
 
-    with pytest.raises(ValueError, match=r"`weight_scale` must have shape \(2, 1\)"):
+    with pytest.raises(ValueError, match=r"`scales` must have shape \(2, 1\)"):
         nn.Fp8Linear(weight, scale.T)
 
     with pytest.raises(ValueError, match="`gate_up` must have shape"):
         nn.Mxfp4Experts(experts, experts)
 
-    with pytest.raises(ValueError, match=r"`x` must have shape \(2, M, 32\)"):
+    with pytest.raises(ValueError, match=r"`weight` must have shape \(N, K\)"):
         nn.Mxfp4Linear(experts)
 
 
@@ -64,19 +74,52 @@ def test_loading_never_takes_one_format_for_another():
     floats, e8m0 = nn.Fp8Linear.from_linear(linear(128, 16)), nn.Fp8Linear(*tensors, plain.bias)
     before = copy.deepcopy(floats.state_dict())
 
-    with pytest.raises(
-        RuntimeError, match=r"`weight_scale_inv` must be torch.uint8; got .*float32"
-    ):
+    with pytest.raises(RuntimeError, match=r"torch.uint8 scales .*; got .*float32"):
         e8m0.load_state_dict(before)
 
-    with pytest.raises(RuntimeError, match=r"`weight` must be torch.float8_e4m3fn; got .*bfloat16"):
-        floats.load_state_dict(plain.state_dict(), strict=False)
+    with pytest.raises(TypeError, match=r"`codes` must have dtype .*; got torch.bfloat16"):
+        floats.load_state_dict(before | plain.state_dict())
 
-    assert torch.equal(floats.bias, before["bias"])
 
-    floats.load_state_dict(e8m0.state_dict())
+LINEARS = nn.Fp8Linear, nn.Mxfp4Linear, nn.Int4Linear
 
-    assert floats.weight_scale_inv.item() == scale.item()
+
+@pytest.mark.parametrize("kind", LINEARS)
+def test_codes_are_never_taken_for_weights(kind):
+    weight, x = kind.from_linear(linear(128, 128)).weight, randn(2, 128)
+    reads = (
+        lambda: torch.nn.functional.linear(x, weight.bfloat16()),
+        lambda: torch.einsum("mk,nk->mn", x, weight.to(x)),
+        lambda: weight.data.float(),
+        lambda: weight[0],
+    )
+
+    for read in reads:
+        with pytest.raises((TypeError, AttributeError)):
+            read()
+
+
+@pytest.mark.parametrize("kind", LINEARS)
+def test_a_weight_that_is_not_finite_is_refused(kind):
+    (layer := linear(128, 8)).weight.data[7, 127] = torch.nan
+
+    with pytest.raises(ValueError, match="must be finite"):
+        kind.from_linear(layer)
+
+
+def test_quantizing_gives_the_bytes_of_the_casts():
+    weight = (layer := linear(160, 130)).weight.data
+    weight *= torch.logspace(-6, 3, 130, device=DEVICE)[:, None]
+    weight[:, 128:] = 0
+    pairs = [(nn.Fp8Linear.from_linear(layer), reference.fp8_quant_per_block(weight))]
+
+    for mode in ("floor", "ceil", "even"):
+        want = reference.mxfp4_quant(weight[None], scale_mode=mode)
+        pairs.append((nn.Mxfp4Linear.from_linear(layer, mode), want))
+
+    for ours, want in pairs:
+        for got, tensor in zip(ours.weight.state_dict().values(), want, strict=True):
+            assert_same_bits(got, tensor)
 
 
 def test_int4_linear_round_trips_under_checkpoint_names():
@@ -91,7 +134,7 @@ def test_int4_linear_round_trips_under_checkpoint_names():
     assert state["weight_scale"].dtype == BF16 and state["weight_shape"].tolist() == [24, 64]
     assert_close(second(x), x.float() @ weight.to(BF16).float().T + plain.bias.data, BF16)
 
-    with pytest.raises(ValueError, match="`group_size` must divide the 96 input features; got 64"):
+    with pytest.raises(ValueError, match="its width 96 is no multiple of 64"):
         nn.Int4Linear.from_linear(linear(96, 8), 64)
 
     with pytest.raises(RuntimeError, match="in groups of 64"):

@@ -61,7 +61,7 @@ def test_routers_gates_ties_and_odd_experts_are_left(caplog):
     assert reasons(model, skip=()) == {
         "in_proj_ba": "it is a router or a gate",
         "shared_expert_gate": "it is a router or a gate",
-        "experts": "no grouped kernel takes blocks of (128, 128) for experts 96 wide",
+        "experts": "its width 96 is no multiple of 128",
         "lm_head": "its weight is tied to another",
     }
 
@@ -74,7 +74,7 @@ def test_routers_gates_ties_and_odd_experts_are_left(caplog):
 
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert "q_proj" in said[logging.INFO] and "shared_expert_gate" in said[logging.INFO]
-    assert "experts: no grouped" in said[logging.WARNING] and "lm_head" in said[logging.WARNING]
+    assert "experts: its width" in said[logging.WARNING] and "lm_head" in said[logging.WARNING]
 
 
 class Reader(torch.nn.Module):
@@ -203,7 +203,7 @@ def test_an_adapter_is_never_merged_into_codes(quantize):
     want = logits(convert(model, quantize=quantize))
 
     # These are Torch's errors: PEFT adds to the weight itself.
-    with pytest.raises(RuntimeError if quantize == "fp8" else AttributeError):
+    with pytest.raises(AttributeError):
         model.merge_adapter()
 
     assert torch.equal(logits(model), want)
@@ -240,6 +240,42 @@ def test_skip(caplog):
     assert "`skip` matches no module with 'atention'" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("skip", "head"), [(["q_proj"], False), ("mlp", False), ((), True), (["mlp", "!lm_head"], True)]
+)
+def test_the_head_is_quantized_only_on_request(skip, head):
+    assert ("lm_head" in names(convert(small("Llama"), quantize="mxfp4", skip=skip))) == head
+
+
+@pytest.mark.parametrize(
+    "options", [{"skip": ["mlp"]}, {"group_size": 64}, {"quantize": "fp8", "zero_points": True}]
+)
+def test_an_argument_that_would_be_ignored_is_refused(options):
+    with pytest.raises(ValueError, match=f"`{[*options][-1]}` must be (left out|None)"):
+        convert(torch.nn.Sequential(linear()), **options)
+
+
+@pytest.mark.parametrize(("quantize", "value"), [("fp8", -torch.inf), ("int4", torch.nan)])
+def test_an_expert_that_is_not_finite_stops_the_conversion(quantize, value):
+    model = small("Qwen3Moe")
+    model.model.layers[0].mlp.experts.down_proj.data[1, 2, 3] = value
+
+    with pytest.raises(ValueError, match=r"experts\.down_proj` must be finite .* got 1 NaN or Inf"):
+        convert(model, quantize=quantize)
+
+    assert names(model) == []
+
+
+def test_a_model_that_shares_the_configuration_is_left_alone():
+    other = small("Llama")
+    ours = transformers.AutoModelForCausalLM.from_config(other.config, dtype=BF16)
+    convert(ours, quantize="int4")
+
+    assert not hasattr(other.config, "quantization_config")
+    assert ours.config.quantization_config.quant_method == "compressed-tensors"
+    assert ours.model.layers[0].self_attn.config is ours.config
+
+
 def test_converting_nothing_warns(caplog):
     convert(model := small("Llama"))
     assert "converted nothing" in caplog.text
@@ -271,7 +307,7 @@ def test_what_cannot_be_converted(caplog):
     model = small("Llama", intermediate_size=48)
     model.model.layers[0].mlp.up_proj.float()
 
-    with pytest.raises(ValueError, match=r"`quantize` must be None, 'fp8', .* got 'int8'"):
+    with pytest.raises(ValueError, match=r"`quantize` must be one of None, 'fp8', .* got 'int8'"):
         convert(model, quantize="int8")
 
     with pytest.raises(TypeError, match=r"up_proj` must be in bf16 or fp16"):

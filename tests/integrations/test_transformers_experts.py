@@ -36,15 +36,17 @@ def fp8_state(model, block=(128, 128), **options):
 GATES = {
     "clamped_silu": lambda g, u: silu(g.clamp(max=0.5)) * u.clamp(-0.5, 0.5),
     "situ": lambda g, u: 0.5 * (g / 0.5).tanh() * g.sigmoid() * 0.75 * (u / 0.75).tanh(),
+    "swigluoai_halves": lambda g, u: (
+        (c := g.clamp(max=0.5)) * (0.75 * c).sigmoid() * (u.clamp(-0.5, 0.5) + 1)
+    ),
     "clamped afterwards": lambda g, u: silu(g).clamp(max=0.5) * u.clamp(-0.5, 0.5),
     "a limit that no attribute has": lambda g, u: silu(g.clamp(max=300)) * u.clamp(-300, 300),
 }
 
 
-@pytest.mark.parametrize("quantize", FORMATS)
 @pytest.mark.parametrize("gate", GATES)
-def test_an_activation_is_known_by_its_values(gate, quantize):
-    model = small("Qwen3Moe")
+def test_an_activation_is_known_by_its_values(gate):
+    model, quantize = small("Qwen3Moe"), "fp8"
     experts, function = model.get_submodule(NAME), GATES[gate]
     experts.limit, experts.cap = 0.5, 0.75
     experts._apply_gate = types.MethodType(lambda _, h: function(*h.chunk(2, -1)), experts)
@@ -52,7 +54,7 @@ def test_an_activation_is_known_by_its_values(gate, quantize):
     want, plan = logits(model), explain(model, quantize=quantize)
     convert(model, quantize=quantize, skip=["self_attn", "lm_head"])
 
-    if gate in ("clamped_silu", "situ"):
+    if gate in ("clamped_silu", "situ", "swigluoai_halves"):
         assert model.get_submodule(NAME).layer.activation == gate and distance(model, want) < 0.15
     else:
         assert plan[NAME] == "no grouped kernel has its activation" and not names(model)
@@ -62,7 +64,12 @@ def test_an_activation_is_known_by_its_values(gate, quantize):
     ("changes", "block", "reason"),
     [
         ({}, (64, 64), None),
-        ({}, (1, -1), "no grouped kernel takes blocks of (1, -1)"),
+        ({}, (1, -1), None),
+        (
+            {"moe_intermediate_size": 96},
+            (128, 128),
+            "`gate_up` must have blocks with rows that divide",
+        ),
         ({"hidden_act": "gelu"}, (128, 128), "no grouped kernel has its activation"),
     ],
 )
@@ -94,6 +101,24 @@ def test_state_dicts_and_pickles(quantize, tmp_path):
         other.load_state_dict({key: t for key, t in state.items() if ".1.down_proj" not in key})
 
 
+def test_experts_without_a_gate(tmp_path):
+    sizes = {
+        "vocab_size": 64,
+        "hidden_size": 64,
+        "moe_intermediate_size": 32,
+        "initializer_range": 0.1,
+    }
+    sizes |= {"n_routed_experts": 2, "moe_shared_expert_intermediate_size": 32}
+    config = transformers.NemotronHConfig(layers_block_type=["moe"], use_cache=False, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(DEVICE)
+    want = logits(model.eval())
+    convert(model, quantize="int4").save_pretrained(tmp_path)
+    (name,) = names(model, EXPERTS)
+
+    assert model.get_submodule(name).activation == "relu2" and 0 < distance(model, want) < 0.3
+    assert torch.equal(logits(from_pretrained(tmp_path).to(DEVICE)), logits(model))
+
+
 def test_transformers_own_fp8_experts_are_taken_over(tmp_path):
     from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
@@ -112,7 +137,7 @@ def test_transformers_own_fp8_experts_are_taken_over(tmp_path):
     assert torch.equal(logits(from_pretrained(tmp_path).to(DEVICE)), logits(model))
 
 
-def test_offloaded_fp8_experts_loop(tmp_path, caplog):
+def test_offloaded_fp8_experts(tmp_path):
     pytest.importorskip("accelerate")
     model = small("Qwen3Moe", num_hidden_layers=2)
     models.write_checkpoint(model, fp8_state(model), models.BLOCK_FP8, tmp_path)
@@ -121,6 +146,6 @@ def test_offloaded_fp8_experts_loop(tmp_path, caplog):
     ours = from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "disk")
     ours.save_pretrained(tmp_path / "again")
 
-    assert names(ours, EXPERTS) == [f"{NAME}.layer"] and "they are offloaded" in caplog.text
+    assert names(ours, EXPERTS) == [f"{NAME}.layer"]
     assert distance(ours, model) < 0.15
-    assert distance(from_pretrained(tmp_path / "again").to(DEVICE), ours) < 0.05
+    assert torch.equal(logits(from_pretrained(tmp_path / "again").to(DEVICE)), logits(ours))

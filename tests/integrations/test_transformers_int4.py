@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from ntops_quant import nn
+from ntops_quant import nn, reference
 from tests.integrations import models
 from tests.integrations.models import distance, logits, names, small, transformers
 from tests.support import BF16, DEVICE, F16
@@ -129,21 +129,20 @@ def test_each_layout(layout, family, changes, group, symmetric, count, load, tmp
         )
 
 
-@pytest.mark.parametrize("family", ["Llama", "Qwen3Moe"])
-@pytest.mark.parametrize("layout", LAYOUTS[:3])
-def test_act_order_is_never_ignored(layout, family, load):
+@pytest.mark.parametrize(
+    ("layout", "family"), [("compressed-tensors", "Llama"), ("gptq", "Qwen3Moe")]
+)
+def test_act_order_is_never_ignored(layout, family, load, caplog):
     model = small(family)
     state, config = checkpoint(model, layout, scattered=True)
 
     for declared in (config, checkpoint(small(family), layout)[1]):
-        with pytest.raises(ValueError, match="was quantized with act-order"):
-            load(model, state, declared)
+        models.assert_same_state(load(model, state, declared).state_dict(), model.state_dict())
 
-    with pytest.raises(ValueError, match=r"has act-order, but `.*g_idx` is missing"):
+    assert "act-order (`desc_act`, or `actorder` by group) has scattered" in caplog.text
+
+    with pytest.raises(ValueError, match="must have one tensor of g_idx"):
         load(model, {key: tensor for key, tensor in state.items() if "g_idx" not in key}, config)
-
-    plain = load(model, state, config, dequantize=True)
-    models.assert_same_state(plain.state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -169,9 +168,9 @@ def test_configurations_as_they_are_written(layout, changes, load):
         ("gptq", {"checkpoint_format": "gptq_v2"}, {}, "`checkpoint_format` must be 'gptq'"),
         ("gptq", {"quant_method": None}, {}, "`quant_method` must be 'gptq' or 'awq'"),
         ("gptq", {"quant_method": "awq", "checkpoint_format": None}, {}, "must have shape"),
-        ("gptq", {}, {"qzeros": None}, "qzeros` is missing"),
-        ("awq", {}, {"scales": None}, "scales` is missing"),
-        ("awq", {}, {"act.scales": torch.ones(8)}, "divides an activation"),
+        ("gptq", {}, {"qzeros": None}, "such as `.*qzeros`"),
+        ("awq", {}, {"scales": None}, "such as `.*scales`"),
+        ("awq", {}, {"act.scales": torch.ones(8)}, "act.scales` is in the checkpoint, but"),
         ("compressed-tensors", {}, {"weight_scale": torch.ones(256, 3)}, "got 3 a row"),
         ("compressed-tensors", {}, {"weight_shape": torch.tensor([256, 64])}, "for 4-bit codes"),
     ],
@@ -192,7 +191,7 @@ def test_experts_without_a_place_are_refused(load):
     drawn = tensors(torch.empty(128, 128), "awq", 32, True)
     state |= {f"model.layers.0.mlp.experts.0.up_proj.{end}": t for end, t in drawn.items()}
 
-    with pytest.raises(ValueError, match="in a layout that `GptOssExperts` does not load"):
+    with pytest.raises(ValueError, match="qweight` is in the checkpoint, but its layer"):
         load(model, state, {"quant_method": "awq"})
 
 
@@ -204,13 +203,70 @@ def test_groups_that_no_kernel_takes_are_dequantized(load, caplog):
     assert "no kernel takes groups of 16" in caplog.text
 
 
-def test_offloading_is_refused(load, tmp_path):
+def test_offloading(load, tmp_path):
     pytest.importorskip("accelerate")
-    model = small("Llama")
-    places = {"lm_head": "cpu", "model": "disk"}
+    model = small("Qwen3Moe")
+    given, places = checkpoint(model, "awq"), {"lm_head": "cpu", "model": "disk"}
+    ours = load(model, *given, device_map=places, offload_folder=tmp_path / "disk")
+    ours.save_pretrained(tmp_path / "again")
 
-    with pytest.raises(ValueError, match="must have its INT4 weights in memory"):
-        load(model, *checkpoint(model, "awq"), device_map=places, offload_folder=tmp_path / "disk")
+    assert all(tensor.is_meta for tensor in ours.model.parameters())
+    assert distance(ours, model) < 0.02
+    models.assert_same_state(
+        from_pretrained(tmp_path / "again").state_dict(), load(model, *given).state_dict()
+    )
+
+
+@pytest.mark.parametrize("layout", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize("bits", [2, 8])
+def test_single_layers_of_other_widths_are_decoded(layout, bits, load):
+    model = small("Llama")
+    state, config = checkpoint(model, layout, 64)
+    q, z, s = (
+        torch.randint(2**bits, (128, 256)),
+        torch.randint(2**bits, (2, 256)),
+        torch.rand(2, 256),
+    )
+    s = (s / 2**bits / 4).half()
+    weight = (q - z.repeat_interleave(64, 0)) * s.float().repeat_interleave(64, 0)
+    model.get_parameter(f"{UP}.weight").data.copy_(weight.T)
+
+    def packed(fields):
+        return (fields.unflatten(-1, (-1, 32 // bits)) << torch.arange(0, 32, bits)).sum(-1).int()
+
+    zeros = packed((z - int(layout == "gptq")) % 2**bits)
+    state |= {f"{UP}.qweight": packed(q.T).T, f"{UP}.qzeros": zeros, f"{UP}.scales": s}
+    ours = load(model, state, config | {"dynamic": {"+:.*up_proj": {"bits": bits}, "-:x": {}}})
+
+    assert len(names(ours)) == 6
+    assert torch.equal(ours.get_parameter(f"{UP}.weight"), model.get_parameter(f"{UP}.weight"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "packing"), [("awq", "auto_round:auto_awq"), ("gptq_v2", "auto_round")]
+)
+def test_auto_round(layout, packing, load):
+    model = small("Llama")
+    config = {"quant_method": "auto-round", "packing_format": packing, "bits": 4, "iters": 200}
+    config |= {"extra_config": {"lm_head": {"bits": 16, "data_type": "float"}}, "act_bits": 16}
+    ours = load(model, checkpoint(model, layout, symmetric=False)[0], config)
+
+    assert len(names(ours)) == 7 and distance(ours, model) < 0.02
+
+
+@pytest.mark.parametrize("zero_points", [False, True])
+def test_chosen_scales_lose_less_than_the_plain_rule(zero_points):
+    plain = torch.nn.Linear(128, 64, device=DEVICE, dtype=BF16)
+    weight = plain.weight.data.normal_()
+    weight[0] = 0
+    ours = nn.Int4Linear.from_linear(plain, 64, zero_points).weight
+    got = models.unpacked(ours, True).matrix(..., torch.float32)
+    usual = reference.int4_dequant(
+        *reference.int4_quant(weight, group_size=64), cols=128, group_size=64
+    )
+
+    assert (ours.zeros is not None) == zero_points and not got[0].any()
+    assert distance(got, weight) < (0.89 if zero_points else 0.92) * distance(usual.float(), weight)
 
 
 @pytest.mark.parametrize(
@@ -251,7 +307,7 @@ def test_a_group_size_that_does_not_fit():
     ],
 )
 def test_compressed_tensors_reads_what_is_saved(family, skip, size, tmp_path):
-    pytest.importorskip("compressed_tensors", "0.21")
+    pytest.importorskip("compressed_tensors", "0.20")
     ours = convert(small(family), quantize="int4", skip=skip, group_size=size)
     ours.save_pretrained(tmp_path)
     theirs, info = transformers.AutoModelForCausalLM.from_pretrained(

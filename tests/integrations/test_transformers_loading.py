@@ -113,11 +113,14 @@ def test_a_scale_for_the_inputs(load, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"weight_scale_inv": None}, "holds codes, so it must have one tensor of scales.*got none"),
+        ({"weight_scale_inv": None}, "must have one tensor of scales.*got none"),
         ({"weight_scale": torch.ones(2, 1)}, "must have one tensor of scales"),
         ({"weight_scale_inv": torch.ones(1, 2)}, r"or each block of \(128, 128\); got"),
-        ({"weight": torch.ones(256, 128)}, "must be FP8 or MXFP4 with scales; got torch.float32"),
-        ({"weight": torch.ones(256, 128).char()}, "must be FP8 or MXFP4 .*; got torch.int8"),
+        ({"weight": torch.ones(256, 128)}, "scale_inv` is in the checkpoint, but its layer"),
+        (
+            {"weight": torch.ones(256, 128).char()},
+            "must hold plain weights, or .*codes in torch.int8",
+        ),
         ({"weight": torch.ones(200, 128).to(E4M3)}, r"a weight of \(256, 128\); got \(200, 128\)"),
     ],
 )
@@ -137,12 +140,14 @@ def test_a_configuration_written_by_hand(load):
     assert ours.get_submodule(UP).block == (96, 96)
 
     for block in (96, [96], [0, 96], [96.5, 96], "96x96"):
-        with pytest.raises(ValueError, match="`weight_block_size` must be two sizes"):
+        with pytest.raises(
+            ValueError, match=r"`weight_block_size` must (be two sizes|hold positive)"
+        ):
             load(model, state, BLOCK_FP8 | {"weight_block_size": block})
 
 
 def test_an_unknown_method_is_refused(load):
-    with pytest.raises(ValueError, match="one that transformers knows; got 'w3a7'"):
+    with pytest.raises(ValueError, match=r"nor transformers can read .* 'w3a7'"):
         load(model := small("Llama"), model.state_dict(), {"quant_method": "w3a7"})
 
 

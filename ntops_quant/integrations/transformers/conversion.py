@@ -2,36 +2,37 @@
 
 import fnmatch
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import transformers
+from transformers.utils.logging import tqdm
 
-from ntops_quant import nn
+from ntops_quant import checks, nn
+from ntops_quant.formats.registry import FORMATS
 from ntops_quant.integrations.transformers import (
+    describing,
     experts,
-    grouped,
     keys,
     layers,
     norms,
     quantizer,
     report,
     rules,
-    saving,
 )
+from ntops_quant.nn.base import check_finite
 
 SKIP = ("lm_head",)
 
 
-@torch.no_grad()
 def convert(
     model: Any,
     *,
     quantize: str | None = None,
     skip: Sequence[str] = SKIP,
     group_size: int | None = None,
+    zero_points: bool | None = None,
 ) -> Any:
     """Replace the gated norms and FP8 layers of `model` in place, and return it.
 
@@ -42,38 +43,12 @@ def convert(
         quantize: "fp8", "mxfp4" or "int4" also quantizes the plain linear layers and experts, where
             the model goes on working with them.
         skip: Shell patterns for modules not to quantize, with all that they hold. Each matches a
-            name's last parts. "lm_head" also stands for an output layer of another name.
+            name's last parts. The output layer is left too, unless this is empty or has "!lm_head".
         group_size: For "int4": 32, 64, 128, or -1 for a whole row. By default it is the largest of
             those sizes that divides every layer's width.
+        zero_points: For "int4": whether each group gets one. By default, unless there are experts.
     """
-    plan = _Plan(model, quantize, skip, group_size)
-    makers = {plan.modules[name]: make for name, make in plan.new.items()}
-    built = {module: make() for module, make in makers.items()}
-
-    # A module may have several names, and one parent under all of them.
-    for name in plan.new:
-        if (module := model.get_submodule(name)) in built:
-            layers.replace(model, name, built[module])
-
-    # Loading would group these too, and the logits must be the same then.
-    if plan.new:
-        grouped.fuse(model)
-
-    for owner in plan.owners.values():
-        if not plan.foreign and any(isinstance(part, layers.QUANTIZED) for part in owner.modules()):
-            quantizer.attach(owner)
-
-    loose = [name for name in plan.new if not plan.inside(name)]
-    parts = any(type(m).__module__.startswith("transformers.models.") for m in model.modules())
-
-    if parts and any(isinstance(built[plan.modules[name]], layers.QUANTIZED) for name in loose):
-        report.part_alone()
-
-    ours = (*layers.QUANTIZED, nn.RMSNormGated)
-    report.unmatched(plan.unmatched)
-    report.left(plan.spared, expected=True)
-    report.left(plan.left, expected=False)
-    report.converted(list(plan.new), any(isinstance(part, ours) for part in model.modules()))
+    apply(model, quantize, skip, {"group_size": group_size, "zero_points": zero_points})
 
     return model
 
@@ -84,25 +59,55 @@ def explain(
     quantize: str | None = None,
     skip: Sequence[str] = SKIP,
     group_size: int | None = None,
+    zero_points: bool | None = None,
 ) -> dict[str, str]:
     """Say by name what `convert` would do with each layer: "converted", or why it is left."""
-    plan = _Plan(model, quantize, skip, group_size)
+    plan = _Plan(model, quantize, skip, {"group_size": group_size, "zero_points": zero_points})
     answers = dict.fromkeys(plan.new, "converted") | plan.spared | plan.left
 
     return {name: answers[name] for name in plan.modules if name in answers}
 
 
-def check_format(quantize: str | None, group_size: int | None) -> None:
-    if quantize not in (None, "fp8", "mxfp4", "int4"):
-        raise ValueError(f"`quantize` must be None, 'fp8', 'mxfp4' or 'int4'; got {quantize!r}.")
+@torch.no_grad()
+def apply(
+    model: Any,
+    quantize: str | None,
+    skip: Sequence[str],
+    choices: Any,
+    may_do_nothing: bool = False,
+) -> None:
+    plan = _Plan(model, quantize, skip, choices)
+    makers = {plan.modules[name]: make for name, make in plan.new.items()}
+    steps = tqdm(makers.items(), desc="Quantizing") if quantize else makers.items()
+    built = {module: make() for module, make in steps}
 
-    if group_size is not None and quantize != "int4":
-        raise ValueError(
-            f"`group_size` must be None unless `quantize` is 'int4'; got {group_size}."
-        )
+    # A module may have several names, and one parent under all of them.
+    for name in plan.new:
+        if (module := model.get_submodule(name)) in built:
+            layers.replace(model, name, built[module])
 
-    if group_size not in (None, 32, 64, 128, -1) or isinstance(group_size, float):
-        raise ValueError(f"`group_size` must be None, 32, 64, 128 or -1; got {group_size!r}.")
+    for owner in plan.owners.values():
+        if plan.new and not plan.foreign and layers.ours(owner):
+            quantizer.attach(owner)
+
+    serving = any(isinstance(part, (*layers.OURS, nn.RMSNormGated)) for part in model.modules())
+    report.unmatched(plan.unmatched)
+    report.left(plan.spared, expected=True)
+    report.left(plan.left, expected=False)
+    report.converted(list(plan.new), serving or (may_do_nothing and not quantize))
+
+
+def check_arguments(quantize: str | None, skip: Sequence[str], choices: dict[str, Any]) -> None:
+    checks.choice("quantize", quantize, (None, *FORMATS))
+
+    if quantize:
+        FORMATS[quantize].choose([], **choices)
+    else:
+        given = choices | {"skip": None if patterns(skip) == list(SKIP) else skip}
+
+        for name, value in given.items():
+            if value is not None:
+                checks.fail(name, "be left out unless `quantize` is given", repr(value))
 
 
 def patterns(skip: Sequence[str]) -> list[str]:
@@ -112,12 +117,10 @@ def patterns(skip: Sequence[str]) -> list[str]:
 class _Plan:
     """Sorts the layers into `new`, `spared` on purpose, and `left` of necessity."""
 
-    def __init__(
-        self, model: Any, quantize: str | None, skip: Sequence[str], group_size: int | None
-    ) -> None:
-        check_format(quantize, group_size)
-        self._asked_group, self._widths = group_size, [128]
-        self.quantize, self.rules = quantize, rules.Rules(model)
+    def __init__(self, model: Any, quantize: str | None, skip: Sequence[str], choices: Any) -> None:
+        check_arguments(quantize, skip, choices)
+        self._format: Any = quantize and FORMATS[quantize]
+        self._choices, self._widths, self.rules = choices, set[int](), rules.Rules(model)
         self.modules = self.rules.modules
         self.new: dict[str, Callable[[], torch.nn.Module]] = {}
         self.spared: dict[str, str] = {}
@@ -125,10 +128,14 @@ class _Plan:
         self.owners: dict[str, Any] = {}  # The outermost transformers models, by their prefixes.
 
         for name, module in self.modules.items():
-            if isinstance(module, transformers.PreTrainedModel) and not self.inside(name):
+            if isinstance(module, transformers.PreTrainedModel) and not name.startswith(
+                (*self.owners,)
+            ):
                 self.owners[f"{name}." if name else ""] = module
 
-        self.foreign = next(filter(None, map(_foreign_method, self.owners.values())), None)
+        self.foreign = next(
+            filter(None, map(describing.foreign_method, self.owners.values())), None
+        )
         self._rearranged = {p: keys.converted_targets(owner) for p, owner in self.owners.items()}
         self._parts = {
             prefix + name: parts
@@ -138,22 +145,20 @@ class _Plan:
         self._match(patterns(skip))
 
         for name, module in self.modules.items():
-            if name and not isinstance(module, layers.QUANTIZED):
+            if name and not isinstance(module, layers.OURS):
                 self._sort(name, module)
-
-    def inside(self, name: str) -> bool:
-        return name.startswith(tuple(self.owners))
 
     def _match(self, skip: list[str]) -> None:
         heads = [owner.get_output_embeddings() for owner in self.owners.values()]
         self._skipped, self.unmatched = set(), []
+        spares_head = bool(skip) and "!lm_head" not in skip
 
-        for pattern in skip:
+        for pattern in dict.fromkeys([*skip, *SKIP * spares_head]):
             names = {n for n in self.modules if fnmatch.fnmatchcase(f".{n}.", f"*.{pattern}.*")}
 
             if pattern == "lm_head":
                 names |= {name for name, module in self.modules.items() if module in heads}
-            elif not names:
+            elif not names and pattern != "!lm_head":
                 self.unmatched.append(pattern)
 
             self._skipped |= {self.modules[name] for name in names}
@@ -161,6 +166,7 @@ class _Plan:
     def _sort(self, name: str, module: Any) -> None:
         kind, tensors = type(module).__name__, list(module.parameters(recurse=False))
         stacked = "expert" in name and any(tensor.ndim == 3 for tensor in tensors)
+        coded = any(tensor.itemsize == 1 for tensor in tensors)
 
         if kind == "Mxfp4GptOssExperts":
             raise ValueError(
@@ -172,60 +178,71 @@ class _Plan:
             found = norms.options(module)
             reason = rules.fixed(module) or (None if found else "it computes another formula")
             self._settle(name, reason, functools.partial(norms.build, module, found or {}))
-        elif kind == "FP8Linear" and module.weight.itemsize == 1:
-            reason = rules.fixed(module) or self.rules.obstacle(name)
-            self._settle(name, reason, functools.partial(layers.adopt, module))
-        elif name in self._parts and _is_block_fp8(module):
-            reason = _experts_obstacle(module, module.block_size)
-            self._settle(name, reason, functools.partial(grouped.adopt, module, self._parts[name]))
+        elif coded and kind == "FP8Linear":
+            self._adopt(name, module, rules.fixed(module) or self.rules.obstacle(name))
+        elif coded and name in self._parts and experts.fits(module, ("", "_scale_inv")):
+            self._adopt(name, module, rules.fixed(module))
         elif not (stacked or isinstance(module, rules.LINEARS) or hasattr(module, "in_features")):
             return
         elif self.foreign and tensors:
             self.left[name] = f"the model is quantized with {self.foreign}"
-        elif any(tensor.itemsize == 1 for tensor in tensors):
+        elif coded:
             self.left[name] = f"it is a quantized `{kind}`, for which we have no layer"
-        elif self.quantize and tensors:
-            self._quantize(name, module, self.quantize)
+        elif self._format and tensors:
+            self._quantize(name, module)
 
-    def _quantize(self, name: str, module: Any, fmt: str) -> None:
+    def _adopt(self, name: str, module: Any, reason: str | None) -> None:
+        try:
+            layer = None if reason else layers.adopt(module, self._parts.get(name))
+        except (ValueError, TypeError) as error:
+            reason = str(error).removesuffix(".")
+
+        self._settle(name, reason, lambda: layer)
+
+    def _quantize(self, name: str, module: Any) -> None:
+        fmt, shapes = self._format, []
+
         if reason := "`skip` names it" if module in self._skipped else self.rules.preference(name):
             self.spared[name] = reason
 
             return
 
-        make: Any = functools.partial(self._quantized, module)
-
         if isinstance(module, rules.LINEARS):
             reason = rules.fixed(module) or self.rules.obstacle(name) or self._unsaveable(name)
-            widths = [] if reason else [layers.matrix(module).shape[1]]
-        elif layers.is_gpt_oss_experts(module) and fmt == "mxfp4":
-            reason = rules.fixed(module)
-            widths = [getattr(module, part).shape[1] for part in layers.PROJECTIONS]
-        elif name in self._parts and experts.fits(module):
-            reason = _experts_obstacle(module, (128, 128) if fmt == "fp8" else None)
-            widths = list(module.down_proj.shape[1:])
-            make = functools.partial(grouped.quantize, module, self._parts[name], self._quantized)
+            shapes = [] if reason else [layers.matrix(module).shape]
+        elif (
+            fmt.stacks_experts
+            if experts.is_gpt_oss(module)
+            else name in self._parts and experts.fits(module)
+        ):
+            sizes, rows = module.down_proj.shape[1:], (fmt.default.block or (1,))[0]
+            reason, shapes = rules.fixed(module), [sizes, sizes[::-1]]
+
+            if experts.activation(module) is None:
+                reason = experts.UNKNOWN_ACTIVATION
+            elif sizes[1] % rows:
+                reason = f"its width {sizes[1]} is no multiple of {rows}"
         else:
-            reason, widths = f"we have no {fmt} layer for `{type(module).__name__}`", []
+            reason = f"we have no {fmt.default.format} layer for `{type(module).__name__}`"
 
-        step = 1 if fmt == "fp8" else max(self._asked_group or 32, 32)
-
-        if not reason and (odd := [width for width in widths if width % step]):
-            reason = f"its width {odd[0]} is no multiple of {step}"
+        for n, k in shapes:
+            reason = reason or fmt.obstacle(fmt.choose([k], **self._choices), n, k)
 
         if not reason and (dtype := next(module.parameters()).dtype) not in rules.HALVES:
-            raise TypeError(
-                f"`{name}` must be in bf16 or fp16, as its inputs will be; got {dtype}."
-            )
+            checks.fail(name, "be in bf16 or fp16, as its inputs will be", dtype, TypeError)
 
-        self._widths += [] if reason else widths
-        self._settle(name, reason, make)
+        self._widths |= {k for _, k in shapes if not reason}
+        self._settle(name, reason, functools.partial(self._quantized, name))
 
-    def _quantized(self, module: Any) -> torch.nn.Module:
-        # One size for the whole model suits vLLM, which fuses layers.
-        group_size = self._asked_group or math.gcd(*set(self._widths))
+    def _quantized(self, name: str) -> torch.nn.Module:
+        module = self.modules[name]
+        spec = self._format.choose(self._widths, bool(self._parts), **self._choices)
+        fused = [layers.matrix(self.modules[n]) for n in rules.fused_with(name) if n in self.new]
 
-        return layers.quantize(module, str(self.quantize), group_size)
+        for key, tensor in module.named_parameters(name):
+            check_finite(key, tensor)
+
+        return layers.quantize(module, spec, self._parts.get(name), fused)
 
     def _unsaveable(self, name: str) -> str | None:
         for prefix, rearranged in self._rearranged.items():
@@ -234,33 +251,8 @@ class _Plan:
 
         return None
 
-    def _settle(self, name: str, reason: str | None, make: Callable[[], torch.nn.Module]) -> None:
+    def _settle(self, name: str, reason: str | None, make: Callable[[], Any]) -> None:
         if reason:
             self.left[name] = reason
         else:
             self.new[name] = make
-
-
-def _is_block_fp8(module: Any) -> bool:
-    whole = type(module).__name__ == "FP8Experts" and experts.fits(module, ("", "_scale_inv"))
-
-    return bool(whole and module.block_size and module.down_proj.dtype in rules.FP8)
-
-
-def _experts_obstacle(module: Any, block: Sequence[int] | None) -> str | None:
-    if grouped.activation(module) is None:
-        return grouped.UNKNOWN_ACTIVATION
-
-    return rules.fixed(module) or (
-        grouped.fp8_obstacle(block, module.down_proj.shape[2]) if block else None
-    )
-
-
-def _foreign_method(model: Any) -> str | None:
-    config = getattr(model.config, "quantization_config", None)
-    method = saving.as_dict(config).get("quant_method")
-
-    if isinstance(config, saving.Config) or method in (None, "fp8", "mxfp4", saving.METHOD):
-        return None
-
-    return getattr(method, "value", method)

@@ -9,9 +9,8 @@ import torch
 from transformers import core_model_loading as core
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ntops_quant.integrations.transformers import stored
-
-Function = Callable[[torch.Tensor], torch.Tensor]
+# Makes some of the model's tensors, by name. It gets a tensor with the first's device and dtype.
+Job = Callable[[torch.Tensor], dict[str, torch.Tensor]]
 
 
 class Route(NamedTuple):
@@ -37,18 +36,9 @@ class Router:
         return core.rename_source_key(key, self._renamings, [])[0]
 
     def name(self, key: str) -> str:
-        """Rename a key, and scales as their weight, since a renaming may mention that alone."""
-        layer, _, last = key.rpartition(".")
+        renamed = self.renamed(key)
 
-        if self.expects(renamed := self.renamed(key)):
-            return renamed
-
-        if last in stored.COMPANIONS and key not in self.state:
-            weight = self.name(f"{layer}.weight")
-
-            return weight.removesuffix("weight") + last if weight.endswith(".weight") else renamed
-
-        return key if key in self.state else renamed
+        return key if key in self.state and not self.expects(renamed) else renamed
 
     def expects(self, name: str) -> bool:
         return self.route(name).target in self.state
@@ -78,66 +68,48 @@ class Rename(core.WeightRenaming):
         return self.table.get(source_key, source_key), None
 
 
-class Apply(core.ConversionOps):
-    """Passes a converter's tensors through functions, in front of its own operations.
+class Jobs(core.WeightConverter):
+    """Runs a job in place of loading the keys that were renamed to its name.
 
-    Args:
-        functions: For a target and a source pattern, one for each tensor, in the loader's order.
+    transformers then places or offloads the job's tensors as it does any others.
     """
 
-    def __init__(self, functions: dict[tuple[str, Any], list[Function]]) -> None:
-        self._find = functions.__getitem__  # The loader copies each operation deeply, but not this.
+    def __init__(self, jobs: dict[str, Job]) -> None:
+        super().__init__("job", "job", [core.Chunk(0)])
+        self._jobs, self._loads = jobs, dict[str, Any]()
 
-    def convert(self, input_dict: dict[str, Any], full_layer_name: str, **_: Any) -> Any:
-        return {
-            pattern: [
-                f(t) for f, t in zip(self._find((full_layer_name, pattern)), some, strict=True)
-            ]
-            for pattern, some in input_dict.items()
-        }
-
-
-class Single(core.WeightConverter):
-    """Passes single tensors through functions, by their names in the model."""
-
-    def __init__(self, functions: dict[str, Function]) -> None:
-        super().__init__("single", "single", [_ApplyOne(functions)])
-        self._find = functions.get
+    def __deepcopy__(self, _: Any) -> "Jobs":
+        return self
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
-        return source_key, "single" if self._find(source_key) else None
+        return source_key, "job" if source_key in self._jobs else None
 
+    def add_tensor(self, target_key: str, source_key: str, source_pattern: str, load: Any) -> None:
+        self._loads[target_key] = load  # The last key is seldom that of the codes, so it is small.
 
-class _ApplyOne(core.ConversionOps):
-    def __init__(self, functions: dict[str, Function]) -> None:
-        self._find = functions.__getitem__
-
-    def convert(self, input_dict: dict[str, Any], full_layer_name: str, **_: Any) -> Any:
-        return {full_layer_name: self._find(full_layer_name)(*input_dict["single"])}
+    def convert(self, layer_name: str, **_: Any) -> dict[str, torch.Tensor]:
+        return self._jobs[layer_name](self._loads.pop(layer_name)())
 
 
 def converted_targets(model: Any) -> Callable[[str], bool]:
     """Return a test for the tensors that `save_pretrained` fuses, splits or permutes."""
-    undone = [
-        c.reverse_transform() for c in _saved_with(model) if isinstance(c, core.WeightConverter)
-    ]
+    undone = _undone(model, core.WeightConverter)
 
     return lambda key: any(c.rename_source_key(key)[1] is not None for c in undone)
 
 
-def saved_names(model: Any, names: list[str]) -> list[str]:
-    """Return the names that modules have in a saved checkpoint."""
-    undone = [
-        c.reverse_transform() for c in _saved_with(model) if isinstance(c, core.WeightRenaming)
-    ]
+def saved_name(model: Any) -> Callable[[str], str]:
+    """Return a function for a module's name in a saved checkpoint, which is its weight's."""
+    undone = _undone(model, core.WeightRenaming)
 
-    return [core.rename_source_key(f"{n}.", undone[::-1], [])[0].removesuffix(".") for n in names]
+    return functools.cache(
+        lambda name: core.rename_source_key(f"{name}.weight", undone, [])[0].rpartition(".")[0]
+    )
 
 
-def _saved_with(model: Any) -> list[Any]:
-    if (used := getattr(model, "_weight_conversions", None)) is not None:
-        return used
+def _undone(model: Any, kind: type) -> list[Any]:
+    if (used := getattr(model, "_weight_conversions", None)) is None:
+        usual = get_model_conversion_mapping(model, add_legacy=False)
+        used = [c for c in usual if not isinstance(c, core.PrefixChange)]
 
-    usual = get_model_conversion_mapping(model, add_legacy=False)
-
-    return [c for c in usual if not isinstance(c, core.PrefixChange)]
+    return [c.reverse_transform() for c in reversed(used) if isinstance(c, kind)]  # type: ignore[attr-defined]

@@ -1,38 +1,46 @@
-"""The hooks through which transformers' `from_pretrained` and `save_pretrained` reach us."""
+"""The hooks through which transformers' `from_pretrained` reaches us."""
 
-import logging
 from typing import Any
 
 import torch
 from transformers import modeling_utils
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
-from ntops_quant.integrations.transformers import experts, grouped, report, rules, saving, skeleton
+from ntops_quant.formats.config import METHOD
+from ntops_quant.integrations.transformers import (
+    accounting,
+    describing,
+    experts,
+    layers,
+    report,
+    rules,
+    skeleton,
+)
 
-_LOGGER = logging.getLogger("ntops_quant")
-
-register_quantization_config(saving.METHOD)(saving.Config)
+register_quantization_config(METHOD)(describing.Config)
 
 
 class NothingQuantized(Exception):
     """Stops a load before any weight is read, so that transformers can do it alone."""
 
 
-@register_quantizer(saving.METHOD)
+@register_quantizer(METHOD)
 class Quantizer(HfQuantizer):
     """Its configuration may wrap a checkpoint's own as `declared`, and ask to `dequantize`."""
 
     is_trainable = False
     is_compileable = True
+    origin: accounting.Origin | None = None
 
     def __init__(self, quantization_config: Any, **options: Any) -> None:
         super().__init__(quantization_config, **options)
-
-        # The loader then casts each tensor to its parameter's dtype, and we make those to match.
-        self.pre_quantized = False
+        self.pre_quantized = False  # The loader then reads a tensor only when it is asked to.
 
     def validate_environment(self, *_: Any, **options: Any) -> None:
         self._weights_only = options.get("weights_only", getattr(self, "_weights_only", True))
+
+    # These come before transformers looks for the files: the first in 5.17, the second in 5.27.
+    update_tp_plan = update_attn_implementation = staticmethod(describing.unguarded)
 
     def preprocess_model(self, model: Any, dtype: Any = None, **options: Any) -> None:
         self._pending = model, dtype, options["checkpoint_files"]
@@ -42,20 +50,20 @@ class Quantizer(HfQuantizer):
         if "_pending" not in vars(self):
             return conversions
 
-        (model, dtype, files), settings = (
-            self.__dict__.pop("_pending"),
-            vars(self.quantization_config),
-        )
-        tensors: dict[str, torch.Tensor] = {}
+        (model, dtype, files), settings = vars(self).pop("_pending"), vars(self.quantization_config)
+        config, tensors = settings.get("declared", settings), dict[str, torch.Tensor]()
 
         for file in files:
             tensors |= modeling_utils.load_state_dict(file, "cpu", self._weights_only, False)
 
-        self._plan = skeleton.Skeleton(
-            model, tensors, conversions, settings.get("declared", settings)
-        )
+        plan = skeleton.Skeleton(model, tensors, conversions, config)
 
-        if not self._plan.weights and "declared" in settings:
+        # A configuration that claims codes has its tensors accounted for, even if none is found.
+        if plan.weights or config:
+            self._plan = plan, config, accounting.unused(plan)
+            accounting.check_complete(plan)
+
+        if not plan.weights and "declared" in settings:
             raise NothingQuantized
 
         if getattr(model.config, "distributed_config", None) is not None:
@@ -64,52 +72,41 @@ class Quantizer(HfQuantizer):
             )
 
         if settings.get("dequantize"):
-            return self._plan.prepare(report.ASKED)
+            return plan.prepare(report.ASKED)
 
-        return self._plan.prepare(None if dtype in rules.HALVES else f"the model runs in {dtype}")
+        return plan.prepare(None if dtype in rules.HALVES else f"the model runs in {dtype}")
 
     def postprocess_model(self, model: Any, **_: Any) -> Any:
-        plan = self.__dict__.pop("_plan")
+        plan, config, spare = vars(self).pop("_plan")
         plan.finish()
         report.decoded(plan.decoded)
-        report.looped(grouped.fuse(model))
+        report.looped(plan.looped)
 
-        if self.declare(model) is None:
-            del model.hf_quantizer
-        else:
-            model.is_quantized = True
-            model.quantization_method = self.quantization_config.quant_method
+        if not layers.ours(model):
+            del model.hf_quantizer, model.config.quantization_config
+
+            return model
+
+        self.origin = accounting.origin(plan, config, describing.specs(model), spare)
+        attach(model)
+        model.is_quantized, model.quantization_method = True, self.quantization_config.quant_method
 
         return model
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
 
-    def get_state_dict_and_metadata(self, model: Any, *_: Any, **__: Any) -> tuple[None, dict]:
-        """`save_pretrained` calls this before it writes the configuration."""
-        self.declare(model, warn=not getattr(model, "_hf_peft_config_loaded", False))
-
-        return None, {}
-
-    def declare(self, model: Any, warn: bool = False) -> Any:
-        """Make the model's configuration describe its layers, and return that description."""
-        config, warning = saving.describe(model)
-        self.is_compileable = not any(isinstance(m, experts.LoopedExperts) for m in model.modules())
-
-        if config is None:
-            vars(model.config).pop("quantization_config", None)
-        else:
-            self.quantization_config = model.config.quantization_config = config
-
-        if warn and warning:
-            _LOGGER.warning(warning)
-
-        return config
-
 
 def attach(model: Any) -> None:
-    """Make `save_pretrained` describe the layers, whose codes would else be taken for weights."""
-    model.hf_quantizer = Quantizer(saving.Config())
+    """Describe a model's layers in its configuration.
 
-    # A base model may be saved by the model around it, which would not warn.
-    model.hf_quantizer.declare(model, warn=model.base_model is model)
+    Unpickling the quantizer imports this package, so that a copy is saved rightly too.
+    """
+    config = describing.declare(model, describing.describe(model))
+
+    if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):
+        model.hf_quantizer = Quantizer(config)
+
+    slow = experts.LoopedExperts, layers.Unpacked
+    model.hf_quantizer.quantization_config = config
+    model.hf_quantizer.is_compileable = not any(isinstance(m, slow) for m in model.modules())

@@ -39,12 +39,9 @@ def unmatched(patterns: list[str]) -> None:
         _LOGGER.warning("`skip` matches no module with %s.", ", ".join(map(repr, patterns)))
 
 
-def part_alone() -> None:
-    _LOGGER.warning(
-        "`convert` got a part of a model, so the whole will be saved without a word of its codes,"
-        " and only `%s.from_pretrained` will load it. Convert the whole, with `skip`.",
-        __package__,
-    )
+def saved(warning: str | None) -> None:
+    if warning:
+        _LOGGER.warning(warning)
 
 
 def _grouped(reasons: dict[str, str]) -> dict[str, list[str]]:

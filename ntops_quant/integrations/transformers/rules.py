@@ -13,7 +13,6 @@ from ntops_quant.integrations.transformers import readers
 
 LINEARS = (torch.nn.Linear, Conv1D)
 HALVES = (torch.bfloat16, torch.float16)
-FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 # Classes whose `forward` is `x @ weight.T + bias`, or with `Conv1D`, `x @ weight + bias`.
 _AFFINE = ("Linear", "Conv1D", "FalconLinear", "FP8Linear")
@@ -21,6 +20,14 @@ _TENSORS = {"weight", "bias", "weight_scale_inv", "activation_scale"}
 
 _ROUTER_CLASS = re.compile(r"Router|Gating$|Gate$")
 _GATE = re.compile(r"router|in_proj_(a|b|ba)")
+
+# vLLM runs each of these sets as one layer, in one format.
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+)
 
 
 class Rules:
@@ -93,6 +100,12 @@ class Rules:
             return "its adapter needs the weight"
 
         return self._reasons.get(name.removesuffix(".base_layer"))
+
+
+def fused_with(name: str) -> list[str]:
+    parent, _, last = name.rpartition(".")
+
+    return [f"{parent}.{part}" for parts in _FUSED if last in parts for part in parts]
 
 
 def fixed(module: Any) -> str | None:

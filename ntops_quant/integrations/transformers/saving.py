@@ -1,238 +1,180 @@
-"""Describes a model's layers in its `quantization_config`, and says who can load the result."""
+"""`save_pretrained` for a model with our layers: shard by shard, and whole or not at all.
 
+transformers has no hook for that, and a part of a model can be converted without the knowledge of
+the whole. So importing this wraps the method. Any other model goes straight to transformers'.
+"""
+
+import contextlib
+import functools
+import inspect
+import json
 import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
-import transformers
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from huggingface_hub.serialization._base import parse_size_to_int
+from transformers import PreTrainedModel
+from transformers.modeling_utils import _add_variant
 
-from ntops_quant import nn
-from ntops_quant.integrations.transformers import grouped, keys, layers, saving_int4, stored
+from ntops_quant.formats.registry import FORMATS
+from ntops_quant.integrations.transformers import describing, keys, layers, report
 
-METHOD = "ntops_quant"
+Stream = Iterator[tuple[str, torch.Tensor]]
 
-# vLLM runs each of these sets as one layer, in one format.
-_FUSED = (
-    {"q_proj", "k_proj", "v_proj"},
-    {"gate_proj", "up_proj"},
-    {"q_a_proj", "kv_a_proj_with_mqa"},
-)
+_STOCK = PreTrainedModel.save_pretrained
+_POSITIONAL = list(inspect.signature(_STOCK).parameters)[2:]
+_HUB = "token", "commit_message", "create_pr", "private"
 
 
-class Config(QuantizationConfigMixin):
-    """For a model that none of transformers' formats can hold."""
+@functools.wraps(_STOCK)
+def save_pretrained(model: Any, save_directory: Any, *arguments: Any, **options: Any) -> None:
+    options |= dict(zip(_POSITIONAL, arguments, strict=False))
+    adapter_alone = getattr(model, "_hf_peft_config_loaded", False)
 
-    def __init__(self, **settings: Any) -> None:
-        self.__dict__.update(settings, quant_method=METHOD)
+    if adapter_alone or not layers.ours(model) or describing.foreign_method(model):
+        return _STOCK(model, save_directory, **options)
 
-
-class CompressedConfig(Config):
-    """compressed-tensors' configuration. transformers' class for it needs that library."""
-
-    def __init__(self, **settings: Any) -> None:
-        self.__dict__.update(settings, quant_method="compressed-tensors")
-
-
-def as_dict(config: Any) -> dict[str, Any]:
-    return dict(config or {})  # Unlike `to_dict`, this keeps the loading options.
-
-
-def declared_block(declared: dict[str, Any], name: str) -> Any:
-    """Return the block that a configuration gives a layer, or None."""
-    if own := _own_setting(declared, name):
-        return own["block"]
-
-    groups = (declared.get("config_groups") or {}).values()
-    blocks = [(group.get("weights") or {}).get("block_structure") for group in groups]
-
-    if not (block := declared.get("weight_block_size") or next(filter(None, blocks), None)):
+    if not options.get("is_main_process", True):
         return None
 
-    pair = isinstance(block, list | tuple) and len(block) == 2
+    folder, pushes = Path(save_directory), options.pop("push_to_hub", False)
+    folder.mkdir(parents=True, exist_ok=True)
 
-    if not (pair and all(re.fullmatch(r"(-1|[1-9]\d*)(\.0)?", str(size)) for size in block)):
-        raise ValueError(f"`weight_block_size` must be two sizes, as [128, 128]; got {block!r}.")
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
+        _write(model, new := Path(scratch, "new"), options)
+        _swap(folder, new, Path(scratch, "old"), options.get("variant"))
 
-    return [int(float(size)) for size in block]
-
-
-def declared_pow2(declared: dict[str, Any], name: str, scale: torch.Tensor) -> bool:
-    """Say whether a layer's inputs get power-of-two scales, where its weight has `scale`."""
-    if own := _own_setting(declared, name):
-        return own["pow2_scale"]
-
-    return _takes_pow2(str(declared.get("scale_fmt")).lower() == "ue8m0", scale)
+    if pushes:
+        hub = {key: options[key] for key in (*_HUB, "max_shard_size") if key in options}
+        model.push_to_hub(options.get("repo_id", folder.name), **hub)
 
 
-def _own_setting(declared: dict[str, Any], name: str) -> Any:
-    return declared.get("layers", {}).get(name) if declared.get("quant_method") == METHOD else None
+PreTrainedModel.save_pretrained = save_pretrained
 
 
-def _takes_pow2(ue8m0: bool, scale: torch.Tensor) -> bool:
-    """Others' configurations have one `scale_fmt` for inputs and weights, so the tensor decides."""
-    return scale.itemsize == 1 or (ue8m0 and (scale.is_meta or stored.are_powers_of_two(scale)))
+def _write(model: Any, folder: Path, options: dict[str, Any]) -> None:
+    renames, given = options.get("save_original_format", True), options.get("state_dict")
+    ours, saved = layers.ours(model), describing.describe(model, renames)
+    prefixes = tuple(f"{name}." for name in ours)
+    describing.declare(model, saved)
+    report.saved(saved.warning)
+
+    # transformers writes the configurations and the plain tensors, whose fusions it undoes.
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_shadowed(model, "hf_quantizer", None))
+
+        for module in ours.values():
+            stack.enter_context(_shadowed(module, "state_dict", lambda **_: None))
+
+        plain = given and {key: t for key, t in given.items() if not key.startswith(prefixes)}
+        _STOCK(model, folder, **options | {"state_dict": plain})
+
+    if saved.guarded:
+        settings = json.loads((file := folder / "config.json").read_bytes()) | describing.GUARD
+        file.write_text(json.dumps(settings, indent=2) + "\n")
+
+    if given:
+        quantized: Any = ((key, t) for key, t in given.items() if key.startswith(prefixes))
+    else:
+        quantized = (entry for name, module in ours.items() for entry in _state(name, module))
+
+    tensors = _tensors(model, list(folder.glob("*.safetensors*")), quantized, saved, renames)
+    _write_shards(tensors, folder, options.get("max_shard_size", "50GB"), options.get("variant"))
 
 
-def describe(model: Any) -> tuple[Any, str | None]:
-    """Return the configuration for the layers that a model has now, and any warning about it."""
-    ours = {name: m for name, m in model.named_modules() if isinstance(m, layers.QUANTIZED)}
-    fp8 = {name: m for name, m in ours.items() if isinstance(m, layers.FP8)}
+@contextlib.contextmanager
+def _shadowed(module: Any, name: str, value: Any) -> Iterator[None]:
+    own = {name: vars(module)[name]} if name in vars(module) else {}
+    vars(module)[name] = value
 
-    if not ours:
-        return None, None
-
-    if reason := _unusual(model, ours):
-        settings = {
-            stored_name: {"block": list(m.block), "pow2_scale": m.pow2_scale}
-            for name, m in fp8.items()
-            if tuple(m.block) != (128, 128) or m.pow2_scale or _tensors(m)[1].itemsize == 1
-            for stored_name in _stored_names(model, name)
-        }
-
-        return Config(layers=settings), (
-            f"Only `{__package__}.from_pretrained` can load this checkpoint, and neither"
-            f" transformers alone nor vLLM: {reason}."
-        )
-
-    # A base model shares its configuration with the model that puts a head on it.
-    plain = _plain(model) + (["lm_head"] if model.base_model is model else [])
-    names = list(dict.fromkeys(plain + keys.saved_names(model, plain)))
-
-    if isinstance(next(iter(ours.values())), layers.INT4):
-        compressed = CompressedConfig(**saving_int4.settings(model, ours, names))
-
-        return compressed, _split(ours, plain) or saving_int4.warning(ours)
-
-    if not fp8:
-        return transformers.Mxfp4Config(modules_to_not_convert=names), None
-
-    first = next(iter(fp8.values()))
-    config = transformers.FineGrainedFP8Config(
-        activation_scheme="static" if _is_static(first) else "dynamic",
-        weight_block_size=None if first.block == (-1, -1) else first.block,
-        modules_to_not_convert=names,
-        scale_fmt="ue8m0" if first.pow2_scale else "float",
-    )
-
-    return config, _ragged(fp8) or _split(fp8, plain)
+    try:
+        yield
+    finally:
+        del vars(module)[name]
+        vars(module).update(own)
 
 
-def _tensors(module: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return an FP8 layer's codes and scales, of which the down projection's stand for experts."""
-    name = "down_proj" if isinstance(module, nn.Fp8Experts) else "weight"
+def _state(name: str, module: Any) -> Any:
+    if isinstance(module, layers.Unpacked):
+        from accelerate.utils import align_module_device
 
-    return getattr(module, name), getattr(module, f"{name}_scale_inv")
+        with align_module_device(module, "cpu"):
+            module = module.packed()
 
-
-def _is_static(module: Any) -> bool:
-    return getattr(module, "activation_scale", None) is not None
-
-
-def _stored_names(model: Any, name: str) -> list[str]:
-    path = name.rpartition(".")[0]
-
-    if isinstance(parent := model.get_submodule(path), grouped.GroupedExperts):
-        return [f"{path}.{projection}" for projection in parent.projections]
-
-    return [name]
+    return module.state_dict(prefix=f"{name}.").items()
 
 
-def _unusual(model: Any, ours: dict[str, Any]) -> str | None:
-    """Say why none of transformers' formats can describe these layers."""
-    forms = {_form(module): name for name, module in reversed(ours.items())}
-    experts = {name: m for name, m in model.named_modules() if name.endswith(".experts")}
+def _tensors(model: Any, files: list[Path], quantized: Stream, saved: Any, renames: bool) -> Stream:
+    for file in sorted(files):
+        if file.suffix == ".safetensors":
+            yield from safetensors.torch.load_file(file).items()
 
-    if len(forms) > 1:
-        return "`{}` and `{}` are quantized in different ways".format(*forms.values())
+        file.unlink()
 
-    if not saving_int4.is_uniform(ours):
-        return "its INT4 layers differ in their groups or in having zero points"
+    origin = getattr(getattr(model, "hf_quantizer", None), "origin", None)
+    stored_name = keys.saved_name(model) if renames else str
 
-    for name, module in ours.items():
-        kind = getattr(module, "replaced_class", "Linear")
+    for key, tensor in quantized:
+        layer, _, last = key.rpartition(".")
 
-        if isinstance(module, nn.Mxfp4Linear):
-            return f"`{name}` is a linear layer in MXFP4"
+        if saved.as_loaded and key in origin.spellings:  # type: ignore[union-attr]
+            stored_key, like, fmt = origin.spellings[key]  # type: ignore[union-attr]
+            yield stored_key, FORMATS[fmt].restore(stored_key, tensor, like)
+        elif not (saved.as_loaded and last.endswith("_shape")):
+            yield f"{stored_name(layer)}.{last}", tensor
 
-        if isinstance(module, nn.Mxfp4Experts) and module.activation != "swigluoai":
-            return f"`{name}` has MXFP4 experts that are not gpt-oss's"
-
-        if isinstance(module, torch.nn.Linear) and kind not in ("Linear", "FP8Linear"):
-            return f"`{name}` stands for a `{kind}`"
-
-        if isinstance(module, layers.FP8):
-            codes, scale = _tensors(module)
-
-            if codes.dtype != torch.float8_e4m3fn:
-                return f"`{name}` holds {codes.dtype}"
-
-            if -1 in module.block and module.block != (-1, -1):
-                return f"`{name}` has blocks of {module.block}"
-
-            if module.pow2_scale != _takes_pow2(module.pow2_scale, scale):
-                return f"`{name}` has power-of-two scales for only one of its weight and its inputs"
-
-    for name, module in experts.items():
-        plain = {
-            type(part) is torch.nn.Linear for part in module.modules() if hasattr(part, "weight")
-        }
-
-        if len(plain) > 1 or (layers.is_gpt_oss_experts(module) and ("experts",) in forms):
-            return f"`{name}` has plain experts beside quantized ones"
-
-    return None
+    if origin:
+        yield from (origin.kept | (origin.companions if saved.as_loaded else {})).items()
 
 
-def _form(module: Any) -> tuple[Any, ...]:
-    if isinstance(module, layers.FP8):
-        return tuple(module.block), module.pow2_scale, _is_static(module)
+def _write_shards(tensors: Stream, folder: Path, limit: int | str, variant: str | None) -> None:
+    """Only the shard that is being written is in memory."""
+    limit = parse_size_to_int(limit) if isinstance(limit, str) else limit
+    shard: dict[str, torch.Tensor] = {}
+    places, count, size, total = {}, 0, 0, 0
 
-    if isinstance(module, layers.INT4):
-        return ("int4",)
+    for key, tensor in tensors:
+        if shard and size + tensor.nbytes > limit:
+            safetensors.torch.save_file(shard, folder / f"{count}.part", {"format": "pt"})
+            shard, count, size = {}, count + 1, 0
 
-    return ("experts",) if isinstance(module, nn.Mxfp4Experts) else ("linear",)
+        shard[key], places[key] = tensor.cpu().contiguous(), count
+        size, total = size + tensor.nbytes, total + tensor.nbytes
 
+    safetensors.torch.save_file(shard, folder / f"{count}.part", {"format": "pt"})
+    stem = _add_variant("model.safetensors", variant).removesuffix(".safetensors")
+    ends = [f"-{i + 1:05}-of-{count + 1:05}" if count else "" for i in range(count + 1)]
+    names = [f"{stem}{end}.safetensors" for end in ends]
 
-def _plain(model: Any) -> list[str]:
-    """Return the modules that a loader might take for quantized."""
-    names = []
+    for number, name in enumerate(names):
+        (folder / f"{number}.part").rename(folder / name)
 
-    for name, module in model.named_modules():
-        # A name also excludes all that is below it.
-        if name.endswith(".experts") or not module._modules:
-            sizes = {tensor.itemsize for tensor in module.parameters() if tensor.ndim > 1}
-
-            if (
-                sizes
-                and 1 not in sizes
-                and not any(isinstance(m, layers.QUANTIZED) for m in module.modules())
-            ):
-                names.append(name)
-
-    return names
-
-
-def _ragged(fp8: dict[str, Any]) -> str | None:
-    for name, layer in fp8.items():
-        shape = tuple(_tensors(layer)[0].shape[-2:])
-
-        if any(length % size for length, size in zip(shape, layer.block, strict=True)):
-            return (
-                f"transformers alone may misread this checkpoint, and vLLM may refuse it: `{name}`"
-                f" has the shape {shape}, which blocks of {layer.block} do not"
-                f" divide. `{__package__}.from_pretrained` loads it."
-            )
-
-    return None
+    if count:
+        files = {key: names[number] for key, number in sorted(places.items())}
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        name = _add_variant("model.safetensors.index.json", variant)
+        (folder / name).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _split(ours: dict[str, Any], plain: list[str]) -> str | None:
-    for name in plain:
-        parent, _, last = name.rpartition(".")
-        siblings = (f"{parent}.{part}" for parts in _FUSED if last in parts for part in parts)
+def _swap(folder: Path, new: Path, old: Path, variant: str | None) -> None:
+    """Move the `new` files in, and earlier weights out. A failure moves everything back."""
+    tag = re.escape(f".{variant}") if variant else ""
+    stale = rf"model{tag}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json"
+    names, done = sorted(file.name for file in new.iterdir()), []
+    leaving = [f.name for f in folder.iterdir() if f.name in names or re.fullmatch(stale, f.name)]
+    moves = [(folder / n, old / n) for n in leaving] + [(new / n, folder / n) for n in names]
+    old.mkdir()
 
-        if other := next((sibling for sibling in siblings if sibling in ours), None):
-            return f"vLLM cannot load this checkpoint: it fuses the plain `{name}` with `{other}`."
+    try:
+        for source, target in moves:
+            source.rename(target)
+            done.append((target, source))
+    except BaseException:
+        for target, source in reversed(done):
+            target.rename(source)
 
-    return None
+        raise

@@ -1,12 +1,13 @@
 """Reshapes a model on the meta device to take a checkpoint's quantized tensors.
 
-transformers then loads, places and offloads them as it does any others. A weight that no layer of
-ours can hold is decoded on its way in.
+A weight that no layer of ours can hold is decoded on its way in.
 """
 
 import collections
 import copy
 import functools
+import itertools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,283 +15,264 @@ import torch
 from transformers import core_model_loading as core
 from transformers.pytorch_utils import Conv1D
 
-from ntops_quant import nn
-from ntops_quant.integrations.transformers import (
-    experts,
-    grouped,
-    keys,
-    layers,
-    rules,
-    saving,
-    stored,
-    stored_int4,
-)
+from ntops_quant import checks
+from ntops_quant.formats import registry
+from ntops_quant.formats.config import METHOD, Declared
+from ntops_quant.formats.format import StoredWeight
+from ntops_quant.formats.registry import FORMATS
+from ntops_quant.integrations.transformers import experts, keys, layers, rules
 
-_UNUSED = "scale_of_a_decoded_weight"
+# A module's weights, by its parameters' names. Each has one matrix, or those of its experts.
+Members = dict[str, list[str]]
 
 
 class Skeleton:
     """Finds the quantized weights among `tensors`, for a model with transformers' `conversions`.
 
     Args:
-        declared: The checkpoint's `quantization_config`. It settles what the tensors leave open.
+        config: The checkpoint's `quantization_config`. It settles what the tensors leave open.
+
+    Attributes:
+        weights: The quantized ones, by the names that they would have if they were plain.
+        plain: The keys of the other tensors, by their names.
+        held: Each weight that stays quantized, by its name in the new model.
+        decoded: Why a module is dequantized, by its name.
+        looped: Why a module's experts run one at a time.
     """
 
     def __init__(
-        self,
-        model: Any,
-        tensors: Mapping[str, torch.Tensor],
-        conversions: list[Any],
-        declared: dict[str, Any],
+        self, model: Any, tensors: Mapping[str, Any], conversions: list[Any], config: dict[str, Any]
     ) -> None:
-        self.model, self.conversions, self.declared = model, conversions, declared
-        self.router = router = keys.Router(model, conversions)
-        self.sources = {router.name(key): key for key in sorted(tensors, key=core.dot_natural_key)}
-        named = {name: tensors[key] for name, key in self.sources.items()}
-        self.weights = stored.find(
-            named,
-            router.expects,
-            lambda key: saving.declared_block(declared, key.rpartition(".")[0]),
-        ) + stored_int4.find(named, router.expects, declared)
-
-        experts.check_placed(model, named, {key for weight in self.weights for key in weight.keys})
-
-        self.decoded: dict[str, str] = {}  # The reason, by the module's name.
-        self._packed: dict[str, Any] = {}  # The first weight of each module that is packed later.
-        self._stacked: list[str] = []
+        self.model, self.tensors, self._conversions = model, tensors, conversions
+        self.router, declared = keys.Router(model, conversions), Declared(config)
+        found = (self._find(key, tensor, declared) for key, tensor in tensors.items())
+        self.weights = {weight.name: weight for weight in found if weight}
+        taken = {key for weight in self.weights.values() for key in weight.keys.values()}
+        self.plain = {self.router.name(key): key for key in tensors if key not in taken}
+        self.held: dict[str, Any] = {}
+        self.decoded: dict[str, str] = {}
+        self.looped: dict[str, str] = {}
+        self._saved_here = config.get("quant_method", METHOD) == METHOD
         self._table: dict[str, str] = {}
-        self._functions: dict[str, keys.Function] = {}
-        self._decoders: dict[str, keys.Function] = {}
+        self._jobs: dict[str, keys.Job] = {}
+
+    def _find(self, key: str, tensor: torch.Tensor, declared: Declared) -> StoredWeight | None:
+        if tensor.ndim < 2 or (tensor.is_floating_point() and tensor.itemsize > 1):
+            return None
+
+        stem = re.sub(r"_packed$|_blocks$|(?<=\.)q(?=weight$)", "", key)
+
+        # Scales and zero points are no weights, and a model may have tensors of integers.
+        if re.search(r"scales?(_inv)?$|zero", key.rpartition(".")[2]):
+            return None
+
+        place = self.router.state.get(self.router.route(name := self.router.name(stem)).target)
+
+        if place is None or not place.is_floating_point() or place.dtype == tensor.dtype:
+            return None
+
+        owners = [n.removesuffix(".weight") for n in (stem, name, self.router.route(name).target)]
+        stored = StoredWeight(key, list(dict.fromkeys([stem, name])), self.tensors)
+
+        return registry.recognise(stored, lambda fmt: declared.spec(fmt, *owners))
 
     def prepare(self, refusal: str | None) -> list[Any]:
         """Change the model, and return the loader's conversions. A `refusal` decodes everything."""
-        plain = {weight.keys[0]: weight.name for weight in self.weights}
-        names = [plain.get(name, name) for name in self.sources]
+        self._rules, self._parts = rules.Rules(self.model), experts.stored_parts(self.model)
+        modules: dict[str, Members] = collections.defaultdict(lambda: collections.defaultdict(list))
 
-        looped = [] if refusal else experts.loop(self.model, self._routes(names), {*plain.values()})
-        self._parts = experts.stored_parts(self.model)
+        for name in sorted({*self.weights, *self.plain}, key=core.dot_natural_key):
+            if self.router.expects(name):
+                module, _, parameter = self.router.route(name).target.rpartition(".")
+                modules[module][parameter].append(name)
 
-        if looped:
-            self.router = keys.Router(self.model, self.conversions)
+        for module, members in modules.items():
+            coded = {p: names for p, names in members.items() if self.weights.keys() & names}
 
-        limits, groups = rules.Rules(self.model), collections.defaultdict(list)
+            if coded and (reason := refusal or self._hold(module, members, coded)):
+                self.decoded[module] = reason
 
-        for weight in self.weights:
-            groups[self.router.route(weight.name).target.rpartition(".")[0]].append(weight)
+                for parameter, names in coded.items():
+                    self._decode(
+                        f"{module}.{parameter}".lstrip("."), names, self.router.route(names[0])
+                    )
 
-        for name, group in groups.items():
-            module = self.model.get_submodule(name)
-            flips = [self._flips(module, weight) for weight in group]
+        return [keys.Jobs(self._jobs), *self._conversions, keys.Rename(self._table)]
 
-            if reason := refusal or self._obstacle(name, group, flips, limits):
-                self.decoded[name] = reason
+    def _hold(self, name: str, members: Members, coded: Members) -> str | None:
+        """Give a module's place to one that holds its codes, or return why not."""
+        module = self._rules.modules[name]
+        converters = [self.router.route(names[0]).converter for names in members.values()]
 
-                for weight, flip in zip(group, flips, strict=True):
-                    self._decode(weight, flip)
-            elif group[0].fmt != "fp8":
-                self._hold_packed(name, group)
-            elif len(group) == 1:
-                self._hold_fp8(name, group[0])
-            else:
-                self._hold_fp8_experts(name, group)
+        if experts.fits(module) and all(map(experts.stacks, converters)):
+            return self._hold_apart(name, [members[p][0] for p in experts.projections(module)])
 
-        # Only the first converter that matches runs, so this keeps the stacking ones off.
-        for name in looped:
-            for key in self.model.get_submodule(name).state_dict(prefix=f"{name}."):
-                self._functions.setdefault(key, _unchanged)
+        if any(self.router.route(names[0]).converter for names in coded.values()):
+            return "transformers rearranges it as it loads"
 
-        self.model._keys_to_ignore_on_load_unexpected |= {_UNUSED}
-        routes = self._routes(names)
-        self._loading = [self._decoding(c, routes) for c in self.conversions]
+        weights = {parameter: self.weights[names[0]] for parameter, names in coded.items()}
+        flips = {self._flips(module, p, weight) for p, weight in weights.items()}
+        linear, stacked = isinstance(module, rules.LINEARS), experts.is_gpt_oss(module)
+        wanted = ["weight"] if linear else experts.projections(module)
 
-        return [keys.Single(self._functions), *self._loading, keys.Rename(self._table)]
+        if not (linear or stacked or experts.fits(module)) or (
+            weights.keys() != {*wanted} or flips != {stacked or isinstance(module, Conv1D)}
+        ):
+            return f"no layer of ours stands for `{type(module).__name__}` in this layout"
 
-    def finish(self) -> None:
-        """Pack the 4-bit weights one layer at a time, so that only one is ever held twice."""
-        for name, weight in self._packed.items():
-            module = self.model.get_submodule(name)
+        if reason := self._rules.obstacle(name) if linear else None:
+            return reason
 
-            if any(tensor.is_meta for tensor in module.parameters()):
-                raise ValueError(
-                    f"`{name}` must have its {weight.fmt.upper()} weights in memory; got an"
-                    " offloaded layer. Change `device_map`, or load with `dequantize=True`."
-                )
+        return self._place(name, {p: [weights[p]] for p in wanted}, self._parts.get(name))
 
-            layers.replace(self.model, name, layers.pack(module, weight))
+    def _hold_apart(self, name: str, firsts: list[str]) -> str | None:
+        """Stack experts for a grouped kernel. `firsts` has a matrix's name for each parameter."""
+        module, stem = self._rules.modules[name], firsts[0].rsplit(".", 3)[0]
+        count, parts, ends, weights = len(module.down_proj), list[str](), list[str](), {}
 
-        for module in self.model.modules():
-            if isinstance(module, layers.FP8):
-                module.requires_grad_(False)
+        for parameter, first in zip(experts.projections(module), firsts, strict=True):
+            own = list(map(experts.part, self.router.route(first).converter.source_patterns))
+            side = [f"{expert}.{part}.weight" for expert in range(count) for part in own]
+            weights[parameter] = [self.weights.get(f"{stem}.{end}") for end in side]
+            parts, ends = parts + own, ends + side
+            _, rows, columns = getattr(module, parameter).shape
 
-        for name in self._stacked:
-            layer = self.model.get_submodule(name)
+            for weight in filter(None, weights[parameter]):
+                _check_shape(weight, (rows // len(own), columns))
 
-            # accelerate finds offloaded tensors by their names.
-            if not layer.down_proj.is_meta:
-                self.model.set_submodule(name, grouped.GroupedExperts(layer, self._parts[name]))
+        found = dict(zip(ends, itertools.chain(*weights.values()), strict=True))
 
-        # These are undone when the model is saved. Ours are not, so scales get their usual names.
-        pairs = zip(self.conversions, self._loading, strict=True)
-        self.model._weight_conversions = [c for c, loading in pairs if loading.was_used()]
+        if all(reasons := [weight.obstacle for weight in found.values() if weight]):
+            return reasons[0]
 
-    def _routes(self, names: list[str]) -> dict[str, keys.Route]:
-        return {name: self.router.route(name) for name in names if self.router.expects(name)}
-
-    def _flips(self, module: Any, weight: stored.Weight) -> bool:
-        """Say whether a weight is stored as the transpose of its parameter, and check its shape."""
-        route, shape = self.router.route(weight.name), weight.plain_shape
-
-        if route.converter is not None:
-            return False
-
-        wanted, flipped = (
-            tuple(self.router.state[route.target].shape),
-            (*shape[:-2], *shape[:-3:-1]),
-        )
-
-        if isinstance(module, Conv1D):
-            ours = self.declared.get("quant_method", saving.METHOD) == saving.METHOD
-            flips = weight.fmt == "int4" or (ours if shape == flipped else flipped == wanted)
+        if all(side[0] and len(set(map(_form, side))) == 1 for side in weights.values()):
+            reason = self._place(name, weights, parts, count)
         else:
-            transposed = layers.is_gpt_oss_experts(module) or getattr(
-                module, "is_transposed", False
-            )
-            flips = transposed and weight.fmt == "mxfp4"
+            reason = "they are quantized in different ways, or some not at all"
 
-        if (flipped if flips else shape) != wanted:
-            raise ValueError(f"`{weight.keys[0]}` must hold a weight of {wanted}; got {shape}.")
+        if reason:
+            self.looped[name] = reason
+            self.model.set_submodule(name, experts.LoopedExperts(module, parts))
+
+        for end, weight in found.items():
+            layer = f"{name}.{end}".removesuffix(".weight")
+
+            if not reason:
+                self.held[f"{name}.{end}"] = weight
+            elif not weight or (why := self._place(layer, {"weight": [weight]}, None)):
+                self.decoded |= {layer: why} if weight else {}
+                self._decode(f"{layer}.weight", [f"{stem}.{end}"], None)
+
+        return None
+
+    def _place(
+        self, name: str, weights: dict[str, list[StoredWeight]], parts: Any, count: int = 0
+    ) -> str | None:
+        """Make the layer on the meta device, so that the operators say what they cannot take."""
+        module, firsts = self.model.get_submodule(name), {p: some[0] for p, some in weights.items()}
+
+        try:
+            recipe = layers.for_stored(module, firsts, parts)
+            one = {p: some[: len(some) // (count or 1)] for p, some in weights.items()}
+            tensors = layers.read(recipe, one, min(count, 1), "meta")
+            recipe.build(tensors)
+        except (ValueError, TypeError) as error:
+            return str(error).removesuffix(".")
+
+        tensors = {k: t.new_empty(count, *t.shape[1:]) if count else t for k, t in tensors.items()}
+        layers.replace(self.model, name, layers.Unpacked(recipe, tensors | layers.biases(module)))
+        self.held |= {} if count or parts else {f"{name}.{p}": w for p, w in firsts.items()}
+
+        def job(like: torch.Tensor) -> layers.Tensors:
+            return {
+                f"{name}.{k}": t
+                for k, t in layers.read(recipe, weights, count, like.device).items()
+            }
+
+        sources = (key for some in weights.values() for w in some for key in w.keys.values())
+        self._run(job, f"{name}.{next(iter(tensors))}", sources)
+
+        return None
+
+    def _flips(self, module: Any, parameter: str, weight: StoredWeight) -> bool:
+        """Say whether a weight is stored as the transpose of its parameter, and check its shape."""
+        *batch, rows, columns = wanted = tuple(getattr(module, parameter).shape)
+        packed, flipped = not weight.keys["codes"].endswith(parameter), (*batch, columns, rows)
+        packed |= weight.keys["codes"].endswith("qweight")
+
+        # Codes under the plain name may lie either way. Ours are as the GEMM reads them.
+        if isinstance(module, Conv1D) and not packed:
+            flips = self._saved_here if rows == columns else weight.shape == flipped
+        else:
+            flips = packed and (
+                isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+            )
+
+        _check_shape(weight, flipped if flips else wanted)
 
         return flips
 
-    def _obstacle(
-        self, name: str, group: list[stored.Weight], flips: list[bool], limits: rules.Rules
-    ) -> str | None:
-        module, weight = limits.modules[name], group[0]
-
-        if any(self.router.route(part.name).converter for part in group):
-            return "transformers rearranges it as it loads"
-
-        if layers.is_gpt_oss_experts(module) and flips == [True, True]:
-            return None
-
-        if name in self._parts and experts.fits(module) and [w.fmt for w in group] == ["fp8"] * 2:
-            return grouped.stacked_obstacle(module, group)
-
-        if not isinstance(module, rules.LINEARS) or isinstance(module, Conv1D) != flips[0]:
-            return f"no layer of ours stands for `{type(module).__name__}` in this layout"
-
-        if weight.fmt == "fp8" and weight.tensors[0].dtype not in rules.FP8:
-            return f"no kernel reads {weight.tensors[0].dtype}"
-
-        if isinstance(weight, stored_int4.Weight):
-            if weight.g_idx is not None:
-                raise ValueError(
-                    f"`{name}` was quantized with act-order (`desc_act`, or `actorder` by group),"
-                    " which the INT4 kernels do not support. Load it with `dequantize=True`."
-                )
-
-            if weight.kernel_group is None:
-                return f"no kernel takes groups of {weight.block[1]} in rows of {weight.shape[1]}"
-
-        return limits.obstacle(name)
-
-    def _send(self, name: str, target: str) -> None:
-        self._table[self.router.renamed(self.sources[name])] = target
-
-    def _decode(self, weight: stored.Weight, flip: bool) -> None:
-        route, function = self.router.route(weight.name), functools.partial(_decoded, weight, flip)
-
-        if route.converter is None:
-            self._functions[route.target] = function
-        else:
-            self._decoders[weight.name] = function
-
-        for key in weight.keys:
-            self._send(key, _UNUSED)
-
-        self._send(weight.keys[0], weight.name if route.converter else route.target)
-
-    def _decoding(self, conversion: Any, routes: dict[str, keys.Route]) -> Any:
-        """Return a converter that decodes its tensors first, if it has any to decode."""
-        mine = {name: route for name, route in routes.items() if route.converter is conversion}
-        functions = collections.defaultdict(list)
-
-        if not mine.keys() & self._decoders.keys():
-            return conversion
-
-        for name, route in mine.items():
-            functions[route.target, route.pattern].append(self._decoders.get(name, _unchanged))
-
-        twin = copy.deepcopy(conversion)
-        twin.operations = [keys.Apply(functions), *twin.operations]
-
-        return twin
-
-    def _hold_fp8(self, name: str, weight: stored.Weight) -> None:
-        codes, scale, *static = (tensor.to("meta") for tensor in weight.tensors)
-        layer = nn.Fp8Linear(
-            codes,
-            weight.grid(scale),
-            self.model.get_submodule(name).bias,
-            block=weight.block,
-            pow2_scale=saving.declared_pow2(
-                self.declared, weight.keys[0].rpartition(".")[0], weight.tensors[1]
-            ),
-            activation_scale=static[0].float() if static else None,
+    def _decode(self, target: str, names: list[str], route: keys.Route | None) -> None:
+        """Load a parameter from weights that may be plain, through its converter if it has one."""
+        (module, _, parameter), first = target.rpartition("."), self.weights.get(names[0])
+        converter = route and route.converter
+        flips = (
+            first
+            and not converter
+            and self._flips(self.model.get_submodule(module), parameter, first)
         )
-        layers.replace(self.model, name, layer)
-        vars(layer)["_is_hf_initialized"] = True
 
-        for key, part in zip(
-            weight.keys, ("weight", "weight_scale_inv", "activation_scale"), strict=False
-        ):
-            self._send(key, f"{name}.{part}")
+        def load(name: str, like: torch.Tensor) -> torch.Tensor:
+            if not (weight := self.weights.get(name)):
+                return self.tensors[self.plain[name]].to(like)
 
-        if layer.weight_scale_inv.shape != scale.shape:
-            self._functions[f"{name}.weight_scale_inv"] = weight.grid
+            values = FORMATS[weight.spec.format].decode(weight, like.device).to(like.dtype)
 
-    def _hold_fp8_experts(self, name: str, group: list[stored.Weight]) -> None:
-        down, gate_up = sorted(group, key=lambda weight: weight.name)
-        layer = nn.Fp8Experts(
-            *(weight.tensors[index].to("meta") for index in (0, 1) for weight in (gate_up, down)),
-            block=down.block,
-            pow2_scale=saving.declared_pow2(self.declared, name, down.tensors[1]),
-            **grouped.activation(self.model.get_submodule(name)) or {},
+            return (values.mT if flips else values).contiguous()
+
+        def job(like: torch.Tensor) -> layers.Tensors:
+            if not converter:
+                return {target: load(names[0], like)}
+
+            twin = copy.deepcopy(converter)
+
+            for name in names:
+                pattern = converter.rename_source_key(name)[1]  # Saving will now undo it.
+                twin.add_tensor(target, name, pattern, functools.partial(load, name, like))
+
+            return twin.convert(target, model=self.model, config=self.model.config)
+
+        some = (
+            self.weights[n].keys.values() if n in self.weights else [self.plain[n]] for n in names
         )
-        layers.replace(self.model, name, layer)
-        self._stacked.append(name)
+        self._run(job, target, (key for sources in some for key in sources))
 
-        for weight, part in zip((gate_up, down), layers.PROJECTIONS, strict=True):
-            self._send(weight.keys[1], f"{name}.{part}_scale_inv")
+    def _run(self, job: keys.Job, target: str, sources: Any) -> None:
+        self._jobs[target] = job
+        self._table.update((self.router.renamed(key), target) for key in sources)
 
-    def _hold_packed(self, name: str, group: list[stored.Weight]) -> None:
-        module = self.model.get_submodule(name)
-        self._packed[name] = group[0]
+    def finish(self) -> None:
+        """Pack one layer at a time, so that only one is ever held twice."""
+        for name in list(layers.ours(self.model)):
+            module = self.model.get_submodule(name).requires_grad_(False)
 
-        for weight in group:
-            part = self.router.route(weight.name).target.rpartition(".")[2]
+            if not any(tensor.is_meta for tensor in module.parameters()):
+                layers.replace(self.model, name, module.packed())
 
-            # The plain one stays without elements, since transformers initialises it by name.
-            delattr(module, part)
-            setattr(module, part, torch.empty(0, 0))
-            getattr(module, part)._is_hf_initialized = True
-
-            for key in weight.keys:
-                self._send(key, _UNUSED)
-
-            ends = layers.HELD[: 3 if weight.fmt == "int4" else 2]
-
-            for key, tensor, end in zip(weight.keys, weight.tensors, ends, strict=False):
-                setattr(module, f"{part}_{end}", torch.nn.Parameter(tensor.to("meta"), False))
-                self._send(key, f"{name}.{part}_{end}")
+        # These are undone when the model is saved, and ours must not be.
+        self.model._weight_conversions = [c for c in self._conversions if c.was_used()]
 
 
-def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
+def _form(weight: StoredWeight | None) -> Any:
+    """What must be the same in the matrices that are stacked."""
+    if weight is None:
+        return None
+
+    tensors = weight.tensors["codes"], weight.tensors["scales"]
+
+    return weight.spec, weight.shape, weight.obstacle, *((t.dtype, t.shape) for t in tensors)
 
 
-def _decoded(weight: stored.Weight, flip: bool, codes: torch.Tensor) -> torch.Tensor:
-    """The loader has cast `codes` to the parameter's dtype, which holds any byte exactly."""
-    values = weight.decode(codes).view(weight.plain_shape).to(codes.dtype)
-
-    return values.mT.contiguous() if flip else values
+def _check_shape(weight: StoredWeight, wanted: Any) -> None:
+    if weight.shape != tuple(wanted):
+        checks.fail(weight.keys["codes"], f"hold a weight of {tuple(wanted)}", weight.shape)
