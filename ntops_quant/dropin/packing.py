@@ -42,7 +42,7 @@ def packed(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight:
         # A graph cannot pack again, so a replay after a write fails.
         for now, before in zip(given, copy.source, strict=True):
             message = "`mat_b` or `scale_b` has changed since the capture; pass an `Mxfp4Weight`."
-            torch._assert_async((now == before).all(), message)  # type: ignore[call-overload]
+            torch._assert_async((now == before).all(), message)
 
         _CAPTURED.setdefault(storage, []).append(copy)
     elif copy is None or blocks.is_meta or not all(map(torch.equal, given, copy.source)):

@@ -2,14 +2,11 @@ import importlib.util
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 
 from benchmarks.options import ROOT
 from ntops_quant.integrations import vllm as plugin
-
-CASES = "choices", "experts", "formats", "cases"
 
 
 @pytest.mark.parametrize(
@@ -41,36 +38,7 @@ def test_switched_off_the_entry_point_imports_nothing():
 
 
 @pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM")
-def test_inside_vllm_on_two_ranks(tmp_path):
-    environment = os.environ | {
-        "NTOPS_QUANT_VLLM": ",".join(plugin.OPERATORS),
-        "CUDA_VISIBLE_DEVICES": "",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_LOGGING_LEVEL": "INFO",
-        "VLLM_CACHE_ROOT": str(tmp_path / "cache"),
-        "RENDEZVOUS": f"file://{tmp_path}/rendezvous",
-    }
-    command = [sys.executable, "-m", "pytest", "-qx", "--tb=short", "--show-capture=no"]
-    command += ["-p", "tests.integrations.vllm_ranks.fixtures"]
-    command += [f"tests/integrations/vllm_ranks/{name}.py" for name in CASES]
-    logs = [tmp_path / f"{rank}.log" for rank in range(2)]
-    ranks = []
+def test_inside_vllm_on_two_ranks():
+    command = [sys.executable, "-m", "tests.integrations.vllm_ranks", "-x"]
 
-    try:
-        for rank, log in enumerate(logs):
-            with log.open("w") as file:
-                own = environment | {"RANK": str(rank)}
-                ranks.append(subprocess.Popen(command, cwd=ROOT, env=own, stdout=file, stderr=file))
-
-        # Once a rank has failed, the other would wait for it.
-        for _ in range(1500):
-            if any(codes := [rank.poll() for rank in ranks]) or None not in codes:
-                break
-
-            time.sleep(1)
-    finally:
-        for rank in ranks:
-            rank.kill()
-
-    assert codes == [0, 0], "\n".join(log.read_text() for log in logs)
+    assert subprocess.run(command, cwd=ROOT, timeout=1500).returncode == 0

@@ -17,8 +17,14 @@ _logger = logging.getLogger("vllm.ntops_quant")
 _PORTABLE = "NTOPS_QUANT_PORTABLE"
 _FACTORS = "vllm.envs:environment_variables"
 _LAYERS = "vllm.model_executor.layers"
-_KERNELS = "vllm.model_executor.kernels.linear"
-_EXPERTS = f"{_LAYERS}.fused_moe:RoutedExperts._get_quant_method"
+_LOG = "its log of other layers"
+_EXPERTS = (
+    "experts",
+    f"{_LAYERS}.fused_moe.routed_experts:resolve_quant_method",
+    f"{_LAYERS}.fused_moe:FusedMoEMethodBase.maybe_roundup_sizes",
+    f"{_LAYERS}.fused_moe:FusedMoEMethodBase.apply",
+)
+_LINEAR = "linear", f"{_LAYERS}.linear:resolve_quant_method"
 
 # Whether "all" serves a kind of layer. It does only where we are measured ahead of vLLM's choice.
 BY_DEFAULT = {
@@ -31,22 +37,11 @@ BY_DEFAULT = {
 # Each operator's module, and the hooks that it needs beyond what it imports. An override of a
 # method that vLLM no longer has would be ignored without a word.
 OPERATORS = {
-    "mxfp4_moe": (
-        "experts",
-        _EXPERTS,
-        f"{_LAYERS}.quantization.mxfp4:GptOssMxfp4Config.get_quant_method",
-        f"{_LAYERS}.quantization.mxfp4:GptOssMxfp4MoEMethod.apply",
-        f"{_LAYERS}.quantization.mxfp4:GptOssMxfp4MoEMethod.maybe_roundup_sizes",
-        f"{_LAYERS}.quantization.mxfp4:GptOssMxfp4MoEMethod.process_weights_after_loading",
-    ),
-    "fp8_moe": ("fp8_experts", _EXPERTS, f"{_LAYERS}.quantization.fp8:Fp8MoEMethod.apply"),
-    "int4_moe": ("int4_experts", _EXPERTS),
-    "int4_linear": ("int4_linear", f"{_KERNELS}:_POSSIBLE_KERNELS"),
-    "fp8_linear": (
-        "linear",
-        f"{_KERNELS}:_POSSIBLE_FP8_BLOCK_KERNELS",
-        f"{_KERNELS}:init_fp8_linear_kernel",
-    ),
+    "mxfp4_moe": (*_EXPERTS, f"{_LAYERS}.quantization.mxfp4:GptOssMxfp4MoEMethod"),
+    "fp8_moe": (*_EXPERTS, f"{_LAYERS}.quantization.fp8:Fp8MoEMethod"),
+    "int4_moe": (*_EXPERTS, f"{_LAYERS}.quantization.auto_gptq:AutoGPTQMoEMethod"),
+    "int4_linear": (*_LINEAR, f"{_LAYERS}.quantization.auto_gptq:AutoGPTQLinearMethod"),
+    "fp8_linear": (*_LINEAR, f"{_LAYERS}.quantization.fp8:Fp8LinearMethod"),
     "fp8_quant_per_group": ("cast", f"{_LAYERS}.fused_moe.utils:per_token_group_quant_fp8"),
     "rms_norm_gated": (
         "norm",
@@ -92,8 +87,8 @@ def install() -> None:
 
     modules = {}
 
-    for name in names:
-        module, *hooks = OPERATORS[name]
+    for name in (*names, _LOG):
+        module, *hooks = OPERATORS.get(name, ("account",))
 
         try:
             for hook in (_FACTORS, *hooks):
@@ -109,7 +104,7 @@ def install() -> None:
                     f"{cause} {remedy}; install one of them, or take {name} out of {SWITCH}."
                 ) from error
 
-            _logger.warning("%s %s, and leaves that operator to vLLM.", cause, remedy)
+            _logger.warning("%s %s, and goes on without it.", cause, remedy)
 
     if not modules:
         return

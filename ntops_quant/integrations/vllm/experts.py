@@ -1,97 +1,158 @@
-"""MXFP4 experts: gpt-oss's, and those of the models whose gate rows come first."""
+"""Quantized experts, of every format. vLLM routes the tokens, and runs the shared experts."""
 
-from collections.abc import Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm.model_executor.layers import quantization
-from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
-from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, GptOssMxfp4MoEMethod
+from vllm.model_executor.layers.fused_moe import routed_experts
 
 import ntops_quant
-from ntops_quant.integrations.vllm import layers, packed, routed
+from ntops_quant.integrations.vllm import methods, packed
+from ntops_quant.integrations.vllm.sources import Source
+
+_BIASES = {"gate_up_bias": "w13_bias", "down_bias": "w2_bias"}
 
 
 def install() -> None:
-    routed.take_over(Experts, "Mxfp4MoEMethod", "MarlinMxfp4MoEMethod")
-
-    # The last registration wins, so another plugin's class is kept whichever loads first.
-    if other := quantization._CUSTOMIZED_METHOD_TO_QUANT_CONFIG.get(Config.get_name()):
-        layers.leaves(GptOssExperts.kind, f"another plugin has registered {other.__name__}")
-    else:
-        quantization.register_quantization_config(Config.get_name())(Config)
+    methods.take_over(routed_experts, Experts)
 
 
-class Experts(routed.Method):
-    kind, operator = "MXFP4 experts beyond gpt-oss", "mxfp4_moe"
-    _packed: tuple[packed.Mxfp4, ...] = ()
+class Experts(methods.Method):
+    noun, suffix, prefixes = "experts", "moe", ("w13_", "w2_")
+    moe: Any
 
-    @classmethod
-    def obstacles(cls, stock: Any, layer: Any) -> dict[str, object] | None:
-        sizes = layer.moe_config.hidden_dim, layer.moe_config.intermediate_size_per_partition
+    is_monolithic = skip_forward_padding = has_unpadded_output = supports_eplb = False
+    accepts_quantized_input = False
 
-        return {f"a rank's sizes {sizes} are no multiples of 32": sizes[0] % 32 or sizes[1] % 32}
+    def __init__(self, stock: Any, source: Source, dtype: torch.dtype) -> None:
+        super().__init__(stock, source, dtype)
+        self._options |= activation(self.moe) or {}
+        self._biases: dict[str, str] | None = None
 
-    def prepare(self, layer: Any) -> Hashable:
-        names, dtype = ("w13_weight", "w2_weight"), self.moe.in_dtype
-        self._packed = self._packed or tuple(packed.Mxfp4(name, dtype) for name in names)
+        # Models read it to learn whether they may finish the backend's sum themselves.
+        self.experts_cls = None
 
-        for projection in self._packed:
-            projection.pack(layer)
+    @staticmethod
+    def shapes(source: Source, layer: Any) -> list[tuple[int, int]]:
+        moe = layer.moe_config
+        inner = moe.intermediate_size_per_partition
+        inner += -inner % source.multiple
 
-        return self._packed[1].weight(layer).shape
+        return [(moe.w13_num_shards * inner, moe.hidden_dim), (moe.hidden_dim, inner)]
 
-    def run(self, layer: Any, *routes: Any, **options: Any) -> torch.Tensor:
-        weights = (projection.weight(layer) for projection in self._packed)
-        options["gate_up_bias"] = getattr(layer, "w13_bias", None)
-        options["down_bias"] = getattr(layer, "w2_bias", None)
+    @staticmethod
+    def obstacles(source: Source, layer: Any) -> dict[str, object]:
+        moe, parallel, kind = layer.moe_config, layer.moe_config.moe_parallel_config, type(layer)
+        inner, height = Experts.shapes(source, layer)[1][1], max(16, (source.spec.block or [1])[0])
+        name, fused = moe.activation.value, layer.expert_map_manager.num_fused_shared_experts
 
-        return ntops_quant.mxfp4_moe(*routes, *weights, batch_invariant=self._invariant, **options)
-
-
-class Config(GptOssMxfp4Config):
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        if isinstance(layer, RoutedExperts) and _serves(layer):
-            return GptOssExperts(layer.moe_config)
-
-        return super().get_quant_method(layer, prefix)
-
-
-def _serves(layer: Any) -> bool:
-    moe = layer.moe_config
-    obstacles = routed.obstacles(layer) | {
-        f"the activation is {moe.activation.value}": moe.activation.value != "swigluoai",
-        "the hidden size is no multiple of 32": moe.hidden_dim % 32,
-    }
-
-    return layers.serves(GptOssExperts.kind, "mxfp4_moe", obstacles)
-
-
-class GptOssExperts(Experts, GptOssMxfp4MoEMethod):
-    """It inherits the checkpoint's parameters, and none of the choice among vLLM's backends."""
-
-    kind, weight_dtype = "MXFP4 experts", "gpt_oss_mxfp4"
-
-    def __init__(self, moe: Any) -> None:
-        FusedMoEMethodBase.__init__(self, moe)
+        return {
+            f"they are {kind.__name__}": kind.__name__ != source.experts_class,
+            f"another plugin has {kind.__name__}": not kind.__module__.startswith("vllm."),
+            f"a rank's {inner} gate rows are no multiple of {height}": inner % height,
+            f"we lack the model's form of the activation {name}": activation(moe) is None,
+            "LoRA is on": moe.is_lora_enabled,
+            "they exchange tokens by all-to-all kernels": parallel.use_all2all_kernels,
+            "load balancing (EPLB) is on": parallel.enable_eplb,
+            f"the backend {moe.moe_backend} was asked for": moe.moe_backend != "auto",
+            "the routing weights apply to the input": layer.apply_router_weight_on_input,
+            "AITER adds the shared experts to them": fused,
+        }
 
     def maybe_roundup_sizes(self, hidden_size: int, inner: int, *_: Any) -> tuple[int, int]:
-        # A rank gets whole blocks of 32, and the last one zeros for those that it lacks.
-        return hidden_size, inner + -inner % 32
+        return hidden_size, inner + -inner % self._source.multiple
 
-    def prepare(self, layer: Any) -> Hashable:
-        self._clear_padding(layer)
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        return None
 
-        return super().prepare(layer)
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self._source.multiple > 1:
+            self._clear_padding(layer)
+
+        # GPTQ's experts always have biases, which are zeros unless the checkpoint has some.
+        held = {option: name for option, name in _BIASES.items() if hasattr(layer, name)}
+        biased = self.moe.has_bias or any(getattr(layer, name).any() for name in held.values())
+
+        if self._biases is None:
+            self._biases = held if biased else {}
+        elif biased and held != self._biases:
+            raise RuntimeError(
+                f"The reloaded `{layer.layer_name}` must have no biases, as the captured graphs"
+                " assume; it has some. Restart the engine with these weights."
+            )
+
+        super().process_weights_after_loading(layer)
+
+    def trial(self, layer: Any, device: torch.device) -> tuple[Any, Callable[[int], Any], int]:
+        moe, most = self.moe, self.moe.max_num_tokens * self.moe.dp_size
+        x = torch.empty(most, moe.hidden_dim, dtype=self._dtype, device=device)
+        shares = x.new_empty((most, moe.experts_per_token), dtype=torch.float32)
+        ids = torch.empty_like(shares, dtype=torch.int32)
+        key = moe.num_experts, ids.shape, bool(self._biases), *self._options.values()
+
+        return key, lambda m: self.apply(layer, x[:m], shares[:m], ids[:m]), most
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: Any = None,
+        shared_experts_input: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """vLLM's runner calls the shared experts, and applies `routed_scaling_factor`."""
+        gate_up, down = [packed.weight(w.tensors(layer), w.numbers) for w in self._packed]
+        biases = {option: getattr(layer, name) for option, name in (self._biases or {}).items()}
+
+        # With AITER on, `expert_map` is a 0/1 mask.
+        return ntops_quant.moe(
+            x,
+            topk_ids,
+            topk_weights,
+            gate_up,
+            down,
+            expert_map=layer._expert_map,
+            **biases,
+            **self._options,
+        )
 
     def _clear_padding(self, layer: Any) -> None:
         """Zero what lies past the checkpoint's last block, which a reload leaves uninitialised."""
-        moe = self.moe
-        share = 32 * -(-moe.intermediate_size // (32 * moe.tp_size))
+        moe, share = self.moe, self.moe.intermediate_size_per_partition
         real = min(share, max(0, moe.intermediate_size - moe.tp_rank * share))
-        layer.w2_weight.data[..., real // 2 :] = 0
-        layer.w2_weight_scale.data[..., real // 32 :] = 0
 
-        for name in ("w13_weight", "w13_weight_scale", "w13_bias"):
-            if hasattr(layer, name):
-                getattr(layer, name).data[:, 2 * real :] = 0
+        for name in (*self._source.names, "bias"):
+            if (gate_up := getattr(layer, f"w13_{name}", None)) is not None:
+                gate_up.data[:, 2 * real :] = 0
+
+        for down in (getattr(layer, f"w2_{name}").data for name in self._source.names):
+            down[..., real * down.shape[-1] // share :] = 0
+
+
+def activation(moe: Any) -> dict[str, Any] | None:
+    """Return our options for a layer's activation, or None if we have none."""
+    name, limit, alpha, beta = (
+        moe.activation.value,
+        moe.swiglu_limit,
+        moe.swiglu_alpha,
+        moe.swiglu_beta,
+    )
+
+    # vLLM's kernels for it have gpt-oss's constants.
+    if name == "swigluoai" and alpha in (None, 1.702) and limit in (None, 7) and beta in (None, 1):
+        return {"activation": name, "limit": 7.0}
+
+    if alpha not in (None, 1) or beta:
+        return None
+
+    if name == "silu":
+        return {"activation": "clamped_silu", "limit": limit} if limit else {"activation": name}
+
+    if name == "situ" and not limit:
+        # vLLM passes `u` through unless its cap is positive.
+        gate_cap, up_cap = moe.activation_situ_beta, max(moe.activation_situ_linear_beta or 0, 0)
+
+        return {"activation": name, "gate_cap": gate_cap, "up_cap": up_cap or None}
+
+    return None

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -16,6 +17,9 @@ from ntops_quant.integrations.vllm import BY_DEFAULT, SWITCH, WARM_UP, words
 
 # Under vLLM's name, it has vLLM's level and format.
 logger = init_logger("vllm.ntops_quant")
+
+# The quantized layers that an operator has served, or left with a reason.
+accounted: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 _WARM: set[Hashable] = set()
 

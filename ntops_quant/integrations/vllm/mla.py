@@ -56,7 +56,6 @@ class Attention(MultiHeadLatentAttentionWrapper):
                 type(inner.impl).do_kv_cache_update is not MLAAttentionImpl.do_kv_cache_update
             ),
             "it is sparse": self.is_sparse,
-            "it calculates the cache's scale": getattr(inner, "calculate_kv_scales", False),
             "it shares a cache": getattr(inner, "kv_sharing_target_layer_name", None),
             "context parallelism is on": (
                 parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size > 1

@@ -1,126 +1,121 @@
-"""Packed 4-bit weights as parameters of a vLLM layer, where reloading and offloading find them."""
+"""Packed weights as parameters of a vLLM layer, where reloading and offloading find them."""
 
-import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from vllm.model_executor.offloader import get_offloader
 from vllm.model_executor.utils import replace_parameter
+from vllm.platforms import current_platform
 
-import ntops_quant
-from ntops_quant import Int4Weight, Mxfp4Weight
 from ntops_quant.formats.mxfp4.spread import MAX_SPREAD
+from ntops_quant.formats.registry import FORMATS
+from ntops_quant.formats.weight import PackedWeight
+from ntops_quant.integrations.vllm.sources import Source
+
+_KEPT = "_ntops_quant_weight"
 
 
-class _Packed:
+class Packed:
     """One matrix or projection. It holds no tensor, since vLLM may swap them between two calls."""
 
-    _class: Any
+    def __init__(self, source: Source, prefix: str, dtype: torch.dtype) -> None:
+        self._source, self._format, self._dtype = source, FORMATS[source.spec.format], dtype
+        self._stored = [prefix + name for name in source.names]
 
-    def __init__(self, names: Sequence[str]) -> None:
-        # vLLM picks what to offload, and where to reload in place, by the checkpoint's names.
-        self.names = tuple(names)
+        # vLLM offloads and reloads by the checkpoint's names, so the packed tensors take those.
+        self._replaced = self._stored[: -1 if source.derive else None]
+        self.names: list[str] = []
         self.numbers: list[int] = []
+        self.shape: tuple[int, ...] = ()
 
     def pack(self, layer: torch.nn.Module) -> None:
         """Replace the checkpoint's tensors, after the first load and after each later one."""
-        if not self.numbers:
-            # Torch marks a hook with an attribute, which a bound method cannot take.
-            layer.register_state_dict_post_hook(functools.partial(self._unpack_state))
+        stored = [getattr(layer, name).data for name in self._stored]
+        given = self._viewed(stored, torch.int32)
 
-        tensors, self.numbers = self._pack(layer)
+        if self._source.derive:
+            given[-1] = self._source.derive(given[-1]).contiguous()
 
-        for name, tensor in zip(self.names, tensors, strict=True):
-            replace_parameter(layer, name, tensor)
+        tensors = self._accept(self._format.pack(self._source.spec, *given))
+        others = (f"{self._stored[0]}_part{i}" for i in range(len(self._replaced), len(tensors)))
+        self.names = [*self._replaced, *others]
 
-            # Without this mark, vLLM moves an offloaded parameter back to the host.
-            vars(getattr(layer, name)).pop("_vllm_is_uva_offloaded", None)
+        for name, tensor, before in itertools.zip_longest(self.names, tensors, stored):
+            if tensor is not before:
+                replace_parameter(layer, name, tensor)
 
-    def weight(self, layer: torch.nn.Module) -> Any:
-        return self._class.from_tensors([getattr(layer, n).data for n in self.names], self.numbers)
+                # Without this mark, vLLM moves an offloaded parameter back to the host.
+                vars(getattr(layer, name)).pop("_vllm_is_uva_offloaded", None)
 
-    def _pack(self, layer: torch.nn.Module) -> tuple[list[torch.Tensor], list[int]]:
-        raise NotImplementedError
+    def tensors(self, layer: torch.nn.Module) -> list[torch.Tensor]:
+        return [getattr(layer, name) for name in self.names]
 
-    def _unpack(self, weight: Any) -> Sequence[torch.Tensor]:
-        raise NotImplementedError
+    def check(self, layer: torch.nn.Module) -> None:
+        """Check packed tensors that were copied in. If they are refused, they give NaN."""
+        try:
+            self._accept(self._format.pack(self._source.spec, *self._unpacked(layer)))
+        except RuntimeError:
+            self.tensors(layer)[-1].data.view(torch.uint8).fill_(255)
+            raise
 
-    def _unpack_state(
-        self, layer: torch.nn.Module, state: dict[str, Any], prefix: str, _: Any
-    ) -> None:
-        """vLLM loads a sharded state into a layer that is not yet packed."""
-        # Without unified addressing, the offloader runs the layer on a copy of its `state_dict`.
-        if not getattr(get_offloader(), "uva_offloading", True):
-            return
+    def unpack_state(self, layer: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+        """A `state_dict` hook that gives the tensors of a layer that is not yet packed."""
+        for name in self.names[len(self._replaced) :]:
+            del state[prefix + name]
 
-        # During a reload they are the checkpoint's already. The GPU has no room for all the copies.
-        if state[prefix + self.names[1]].dtype == torch.int32:
-            for name, tensor in zip(self.names, self._unpack(self.weight(layer)), strict=False):
+        tensors = self._viewed(self._unpacked(layer), torch.uint8)
+
+        for name, tensor in zip(self._replaced, tensors, strict=False):
+            # The GPU has no room for a copy of each layer.
+            if tensor.data_ptr() != state[prefix + name].data_ptr():
                 state[prefix + name] = tensor.contiguous().cpu()
 
-        state.pop(f"{prefix}{self.names[0]}_tops", None)
+    def forget(self, layer: torch.nn.Module) -> None:
+        """Let go of the tensors of the last call, which may be an offloaded layer's copies."""
+        vars(getattr(layer, self.names[0])).pop(_KEPT, None)
 
+    def _accept(self, weight: Any) -> list[torch.Tensor]:
+        """Return the tensors of `weight`, if the kernel that graphs have captured can read them."""
+        tensors, numbers = weight.as_tensors()
+        spread, limit = getattr(weight, "spread", 0), MAX_SPREAD[self._dtype]
 
-class Mxfp4(_Packed):
-    _class = Mxfp4Weight
-
-    def __init__(self, name: str, dtype: torch.dtype) -> None:
-        super().__init__((name, f"{name}_scale", f"{name}_tops"))
-        self._limit = MAX_SPREAD[dtype]
-
-    def _pack(self, layer: torch.nn.Module) -> tuple[list[torch.Tensor], list[int]]:
-        blocks, scales = (getattr(layer, name).data for name in self.names[:2])
-        tensors, (spread, *shape) = ntops_quant.pack_mxfp4_weight(blocks, scales).as_tensors()
-        before = self.numbers[0] if self.numbers else spread
-
-        if before <= self._limit < spread:
+        if self.numbers and self.numbers[0] <= limit < spread:
             raise RuntimeError(
-                f"The scales in a row of the reloaded `{self.names[0]}` must lie within"
-                f" 2^{self._limit} of each other, as the captured graphs assume; got 2^{spread}."
-                " Restart the engine with these weights."
+                f"The scales in a row of the reloaded `{self.names[0]}` must lie within 2^{limit}"
+                f" of each other, as the captured graphs assume; got 2^{spread}. Restart the"
+                " engine with these weights."
             )
 
-        return tensors, [max(before, spread), *shape]
+        self.numbers, self.shape = list(map(max, numbers, self.numbers or numbers)), weight.shape
 
-    def _unpack(self, weight: Mxfp4Weight) -> Sequence[torch.Tensor]:
-        return ntops_quant.unpack_mxfp4_weight(weight)
+        return tensors
 
+    def _unpacked(self, layer: torch.nn.Module) -> list[torch.Tensor]:
+        tensors = [tensor.data.to(current_platform.device_type) for tensor in self.tensors(layer)]
 
-class Int4(_Packed):
-    """The parameters are the codes, the scales and any zero points, each `flipped` or not."""
+        return self._format.unpack(
+            self._source.spec, PackedWeight.from_tensors(tensors, self.numbers)
+        )
 
-    _class = Int4Weight
-    _WORD_AXES = -1, -1, -2  # Where vLLM may hold bytes in place of words.
+    def _viewed(self, tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
+        """Turn vLLM's bytes into words, or back."""
+        viewed = list(tensors)
 
-    def __init__(self, names: Sequence[str], layout: str, flipped: Sequence[bool]) -> None:
-        super().__init__(names)
-        self._layout, self._flipped = layout, flipped
+        for i, axis in enumerate(self._source.word_axes[: len(viewed)]):
+            if axis is not None:
+                rows = viewed[i].movedim(axis, -1)
+                viewed[i] = rows.flatten().view(dtype).view(*rows.shape[:-1], -1).movedim(-1, axis)
 
-    def _pack(self, layer: torch.nn.Module) -> tuple[list[torch.Tensor], list[int]]:
-        stored = [getattr(layer, name).data for name in self.names]
-        self._dtypes = [tensor.dtype for tensor in stored]
-        dtypes = torch.int32, self._dtypes[1], torch.int32
-        tensors = map(_converted, stored, self._flipped, dtypes, self._WORD_AXES)
-
-        return ntops_quant.pack_int4_weight(*tensors, layout=self._layout).as_tensors()
-
-    def _unpack(self, weight: Int4Weight) -> Sequence[torch.Tensor]:
-        tensors: Any = ntops_quant.unpack_int4_weight(weight, layout=self._layout)
-
-        return list(map(_converted, tensors, self._flipped, self._dtypes, self._WORD_AXES))
+        return viewed
 
 
-def int4_obstacles(group_size: int, act_order: bool) -> dict[str, object]:
-    return {
-        "the checkpoint has act-order (`desc_act`, or `actorder: group`)": act_order,
-        f"the groups have {group_size} columns": group_size not in (-1, 32, 64, 128, 256),
-    }
+def weight(tensors: list[torch.Tensor], numbers: list[int]) -> PackedWeight:
+    """Building a weight costs as much as a launch, so it is kept with its first tensor."""
+    key, kept = [*map(torch.Tensor.data_ptr, tensors), *numbers], vars(tensors[0]).get(_KEPT)
 
+    if kept is None or kept[0] != key:
+        built = PackedWeight.from_tensors([tensor.data for tensor in tensors], numbers)
+        kept = vars(tensors[0])[_KEPT] = key, built
 
-def _converted(tensor: torch.Tensor, flipped: bool, dtype: torch.dtype, axis: int) -> torch.Tensor:
-    if tensor.dtype != dtype:
-        rows = tensor.movedim(axis, -1)
-        tensor = rows.flatten().view(dtype).view(*rows.shape[:-1], -1).movedim(-1, axis)
-
-    return tensor.mT if flipped else tensor
+    return kept[1]

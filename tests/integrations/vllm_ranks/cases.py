@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader import utils as loading
 
 from benchmarks.engine.models import fill
 from ntops_quant import dropin, reference
-from ntops_quant.integrations.vllm import layers, linear
+from ntops_quant.integrations.vllm import layers, linear, sources
 from tests.integrations.vllm_ranks import host
 from tests.integrations.vllm_ranks.fixtures import DEEPSEEK, distance, finish
 from tests.support import BF16, assert_close, assert_same_bits, randn, signature
@@ -42,12 +42,14 @@ def test_sharded_fp8_layers_add_up(tmp_path, log):
         assert mlp.down_proj.weight.shape == (128, 128)
         assert distance(mlp(x), want) < 2**-7
 
-    assert "ntops_quant serves block-FP8 linear layers with fp8_linear" in log
+        assert not hasattr(mlp.down_proj, "_input_quant_key")
+
+    assert log == ["ntops_quant serves block-FP8 linear layers with fp8_linear"]
 
 
 @pytest.mark.parametrize("pow2", [False, True])
 def test_only_the_inputs_get_deep_gemms_powers_of_two(pow2, tmp_path, monkeypatch):
-    monkeypatch.setattr(linear, "is_deep_gemm_e8m0_used", lambda: pow2)
+    monkeypatch.setattr(sources, "is_deep_gemm_e8m0_used", lambda: pow2)
     x = randn(33, 128)
 
     with host.configured(DEEPSEEK, tmp_path) as config:
@@ -65,7 +67,7 @@ def test_only_the_inputs_get_deep_gemms_powers_of_two(pow2, tmp_path, monkeypatc
 def test_a_layer_is_warmed_up_for_every_row_count(asked, rows, tmp_path, monkeypatch):
     monkeypatch.setenv("NTOPS_QUANT_VLLM_WARM_UP", asked)
     monkeypatch.setattr(layers, "_WARM", set())
-    monkeypatch.setattr(linear.NtopsQuantFp8Kernel, "apply_weights", lambda *a: seen.add(len(a[2])))
+    monkeypatch.setattr(linear.Linear, "apply", lambda *a: seen.add(len(a[2])))
     seen = set()
 
     with host.configured(DEEPSEEK, tmp_path) as config:

@@ -1,26 +1,22 @@
 """Which layers the plugin takes, and what its log says of them."""
 
-import dataclasses
-import types
-
 import pytest
 import torch
 import vllm
 from vllm.model_executor import custom_op
-from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.layers import quantization
 from vllm.model_executor.layers.layernorm import RMSNormGated
 from vllm.model_executor.layers.mamba.mamba_mixer2 import Mixer2RMSNormGated
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
+from vllm.model_executor.layers.quantization import mxfp4
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.model_executor.model_loader import utils as loading
 
-from benchmarks.engine.models import fill
 from ntops_quant import runtime
 from ntops_quant.integrations import vllm as plugin
-from ntops_quant.integrations.vllm import cast, experts, layers, linear
+from ntops_quant.integrations.vllm import cast, layers, methods
 from tests.integrations.vllm_ranks import host
-from tests.integrations.vllm_ranks.fixtures import DEEPSEEK, GPT_OSS
+from tests.integrations.vllm_ranks.fixtures import DEEPSEEK, GPT_OSS, finish
+from tests.integrations.vllm_ranks.formats import compressed
 from tests.support import randn
 
 
@@ -28,24 +24,12 @@ def attention(config):
     return loading.initialize_model(config).model.layers[0].self_attn.mla_attn
 
 
-@pytest.fixture
-def stock_kernel(monkeypatch):
-    """Stands for vLLM's own block-FP8 kernel, of which a CPU has none."""
+def served(layer):
+    return isinstance(layer.quant_method, methods.Method)
 
-    class Stock(linear._BASE):
-        is_supported = classmethod(lambda *_: (True, None))
-        apply_block_scaled_mm = None
 
-        def process_weights_after_loading(self, layer):
-            layer.weight.data = layer.weight.data.unflatten(0, (2, -1))
-
-        def apply_weights(self, layer, x, bias):
-            return x + 1
-
-    choices = [linear.NtopsQuantFp8Kernel, Stock]
-    monkeypatch.setitem(kernels._POSSIBLE_FP8_BLOCK_KERNELS, host.Host._enum, choices)
-
-    return Stock
+def experts(config):
+    return loading.initialize_model(config).model.layers[0].mlp.experts.routed_experts
 
 
 @pytest.mark.parametrize(
@@ -62,7 +46,7 @@ def test_off_hopper_only_a_named_operator_is_served(switch, hopper, served, monk
     assert ["name fp8_linear in NTOPS_QUANT_VLLM" in line for line in log] == [True] * (not served)
 
 
-def test_off_hopper_all_leaves_a_model_to_vllm(stock_kernel, tmp_path, monkeypatch):
+def test_off_hopper_all_leaves_a_model_to_vllm(tmp_path, monkeypatch):
     monkeypatch.setenv(plugin.SWITCH, "all")
 
     with host.configured(DEEPSEEK, tmp_path) as config:
@@ -70,7 +54,7 @@ def test_off_hopper_all_leaves_a_model_to_vllm(stock_kernel, tmp_path, monkeypat
         layer = attention(config)
 
         assert not layer._served and not RMSNormGated(8)._served
-        assert type(layer.o_proj.quant_method.fp8_linear) is stock_kernel
+        assert not served(layer.o_proj)
         assert len(config.compilation_config.splitting_ops) == 1
 
 
@@ -84,41 +68,29 @@ def test_an_fnuz_cache_is_left(fnuz, tmp_path, monkeypatch, log):
     with host.configured(DEEPSEEK, tmp_path, kv_cache_dtype="fp8") as config:
         assert attention(config)._served is not fnuz
 
-    assert [line.endswith("its FP8 cache is fnuz") for line in log] == [True] * fnuz
+    assert any(line.endswith("its FP8 cache is fnuz") for line in log) is fnuz
 
 
-def test_fnuz_codes_are_left(stock_kernel, tmp_path, monkeypatch, log):
-    with host.configured(DEEPSEEK, tmp_path) as config:
-        asked = attention(config).o_proj.quant_method.fp8_linear.config
-
-    key = dataclasses.replace(asked.weight_quant_key, dtype=torch.float8_e4m3fnuz)
+def test_fnuz_codes_are_left(tmp_path, monkeypatch, log):
     monkeypatch.setattr(host.Host, "is_fp8_fnuz", lambda _: True)
 
-    assert linear.NtopsQuantFp8Kernel.can_implement(asked)[0]
-    assert not linear.NtopsQuantFp8Kernel.can_implement(
-        dataclasses.replace(asked, weight_quant_key=key)
-    )[0]
+    with host.configured(DEEPSEEK, tmp_path) as config:
+        assert not served(attention(config).o_proj)
+
     assert cast._cast.__wrapped__() is fp8_utils.per_token_group_quant_fp8
-    assert [line.partition(": ")[2] for line in log] == [
-        "the codes are torch.float8_e4m3fnuz",
-        "the codes are fnuz",
-    ]
+    assert [line.partition(": ")[2] for line in log] == ["the codes are fnuz"] * 2
 
 
-def test_a_batched_linear_gets_vllms_own_kernel(stock_kernel, tmp_path, log):
+def test_a_batched_linear_gets_vllms_own_kernel(tmp_path, log):
     with host.configured(DEEPSEEK, tmp_path) as config:
         layer, x = attention(config).q_b_proj, randn(2, 128)
-        fill(layer)
         layer.is_bmm = True
         layer.quant_method.process_weights_after_loading(layer)
 
-        assert layer.weight.shape == (2, 192, 128)
+        assert layer.processed_by_vllm
         assert torch.equal(layer(x)[0], x + 1)
 
-    assert kernels._POSSIBLE_FP8_BLOCK_KERNELS[host.Host._enum][0] is linear.NtopsQuantFp8Kernel
-    assert [line.split(" to ")[0] for line in log] == [
-        "ntops_quant leaves batched FP8 linear layers"
-    ]
+    assert [line.endswith("the model reads their weights") for line in log] == [True]
 
 
 @pytest.mark.parametrize(
@@ -142,13 +114,40 @@ def test_another_plugin_keeps_its_layer(stock, build, tmp_path, monkeypatch, log
     ]
 
 
-def test_another_plugin_keeps_its_experts(monkeypatch, log):
-    vendor = type("Vendor", (experts.GptOssMxfp4Config,), {})
-    monkeypatch.setitem(quantization._CUSTOMIZED_METHOD_TO_QUANT_CONFIG, "gpt_oss_mxfp4", vendor)
-    experts.install()
+def test_another_plugin_keeps_its_experts(tmp_path, monkeypatch, log):
+    stock, own = mxfp4.GptOssMxfp4MoEMethod, {"process_weights_after_loading": lambda *_: None}
+    monkeypatch.setattr(
+        mxfp4, stock.__name__, type(stock.__name__, (stock,), own | {"__module__": "vendor"})
+    )
 
-    assert quantization._CUSTOMIZED_METHOD_TO_QUANT_CONFIG["gpt_oss_mxfp4"] is vendor
-    assert log == ["ntops_quant leaves MXFP4 experts to vLLM: another plugin has registered Vendor"]
+    with host.configured(GPT_OSS, tmp_path) as config:
+        finish(layer := experts(config), config)
+
+    assert not served(layer)
+    assert [line.endswith(f"takes this form of {stock.__name__}") for line in log] == [True]
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_layers_that_no_operator_takes_are_logged(moved, tmp_path, monkeypatch, log):
+    model = DEEPSEEK
+
+    if moved:
+        monkeypatch.setattr(methods, "hooked", plugin.hooked - {"fp8_linear"})
+    else:
+        weights = {"num_bits": 8, "type": "int", "strategy": "channel"}
+        inputs = weights | {"strategy": "token", "dynamic": True}
+        model = model._replace(quantization=compressed("int-quantized", weights, inputs))
+
+    with host.configured(model, tmp_path) as config:
+        finish(loading.initialize_model(config).model.layers[0].mlp, config)
+
+    method = "Fp8LinearMethod" if moved else "CompressedTensorsW8A8Int8"
+
+    assert log == [
+        f"ntops_quant leaves quantized {kind}ParallelLinear layers to vLLM: none of the chosen"
+        f" operators takes this form of {method}"
+        for kind in ("MergedColumn", "Row")
+    ]
 
 
 def test_a_norm_is_logged_only_once_it_runs(tmp_path, log):
@@ -162,18 +161,19 @@ def test_a_norm_is_logged_only_once_it_runs(tmp_path, log):
 
 
 def test_other_layers_are_left_with_a_reason(tmp_path, log):
-    with host.configured(GPT_OSS, tmp_path) as config:
-        moe = loading.initialize_model(config).model.layers[0].mlp.experts.moe_config
-        moe.is_lora_enabled = True
-        layer = types.SimpleNamespace(moe_config=moe, apply_router_weight_on_input=False)
-
-        assert not experts._serves(layer)
+    with host.configured(GPT_OSS, tmp_path, moe_backend="marlin") as config:
+        assert not served(experts(config))
 
     with host.configured(DEEPSEEK, tmp_path, decode_context_parallel_size=2) as config:
-        assert not attention(config)._served
+        config.kernel_config.linear_backend = "triton"
 
-    assert "ntops_quant leaves MXFP4 experts to vLLM: LoRA is on" in log
-    assert any(line.endswith("context parallelism is on") for line in log)
+        assert not (layer := attention(config))._served and not served(layer.o_proj)
+
+    assert [line.partition(": ")[2] for line in log] == [
+        "the backend marlin was asked for",
+        "a `--linear-backend` was asked for",
+        "context parallelism is on",
+    ]
 
 
 def test_compiled_graphs_are_keyed_by_what_chooses_the_layers(monkeypatch):
@@ -184,8 +184,24 @@ def test_compiled_graphs_are_keyed_by_what_chooses_the_layers(monkeypatch):
     assert factors["NTOPS_QUANT_PORTABLE"] == "1"
 
 
-def test_a_missing_hook_is_refused(monkeypatch):
-    monkeypatch.delattr("vllm.model_executor.kernels.linear._POSSIBLE_FP8_BLOCK_KERNELS")
+@pytest.mark.parametrize("switch", ["all", "all,fp8_linear"])
+def test_a_moved_hook_costs_its_operator_unless_that_is_named(switch, monkeypatch, log):
+    installed = []
+    monkeypatch.delattr("vllm.model_executor.layers.quantization.fp8.Fp8LinearMethod")
+    monkeypatch.setenv(plugin.SWITCH, switch)
+    monkeypatch.setattr(plugin, "hooked", set())
+    monkeypatch.setattr(vllm.envs, "environment_variables", {**vllm.envs.environment_variables})
 
-    with pytest.raises(RuntimeError, match=f"vLLM {vllm.__version__}.*_POSSIBLE_FP8_BLOCK_KERNELS"):
+    for module in ("account", *(row[0] for row in plugin.OPERATORS.values())):
+        monkeypatch.setattr(f"{plugin.__name__}.{module}.install", lambda: installed.append(1))
+
+    if switch != "all":
+        with pytest.raises(RuntimeError, match=f"fp8_linear into vLLM {vllm.__version__}.*Fp8Lin"):
+            plugin.install.__wrapped__()
+
+        assert not installed
+    else:
         plugin.install.__wrapped__()
+
+        assert {*plugin.OPERATORS} - plugin.hooked == {"fp8_linear"} and installed
+        assert ["cannot hook fp8_linear" in line for line in log] == [True]

@@ -8,6 +8,7 @@ from vllm.config import LoadConfig
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import ShardedStateLoader, reload
 from vllm.model_executor.model_loader import utils as loading
+from vllm.model_executor.model_loader.reload import inplace
 from vllm.model_executor.offloader import UVAOffloader, base
 
 from ntops_quant import reference
@@ -69,7 +70,7 @@ def test_sharded_experts_add_up(expert_parallel, tmp_path, log):
     with loaded(tmp_path, enable_expert_parallel=expert_parallel) as (model, config, weights):
         weights.assert_served(model, config)
 
-    assert routed(model).w13_weight_tops.shape == ((3, 192) if expert_parallel else (6, 128))
+    assert routed(model).w13_weight_part2.shape == ((3, 192) if expert_parallel else (6, 128))
     assert log == ["ntops_quant serves MXFP4 experts with mxfp4_moe"]
 
 
@@ -82,9 +83,6 @@ def test_aiters_mask_is_not_taken_for_the_map(tmp_path):
 
 @pytest.mark.parametrize("mode", ["layerwise", "direct"])
 def test_reloaded_weights_take_the_old_ones_places(mode, tmp_path, monkeypatch):
-    if mode == "direct" and not hasattr(reload, "start_reload"):
-        pytest.skip("this vLLM reloads layerwise alone")
-
     def poisoned(*arguments, **options):
         tensor = empty_strided(*arguments, **options)
         tensor.untyped_storage().fill_(255)
@@ -121,6 +119,30 @@ def test_a_reload_that_captured_graphs_would_misread_is_refused(tmp_path):
         with pytest.raises(RuntimeError, match=r"`w13_weight` must lie within 2\^64"):
             weights.load(model)
             reload.finalize_layerwise_reload(model, config.model_config)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_packed_tensors_that_are_copied_in_are_checked(wide, tmp_path):
+    new = Weights()
+    new.gate_up[1][..., 0] = 20 if wide else 110
+
+    with host.configured(GPT_OSS, tmp_path) as config:
+        new.load(other := loading.initialize_model(config))
+        finish(other, config)
+
+    with loaded(tmp_path) as (model, config, _):
+        refusal = pytest.raises(RuntimeError, match=r"`w13_weight` must lie within 2\^64")
+        tensors = ((name, p) for name, p in other.named_parameters() if ".experts." in name)
+
+        with refusal if wide else contextlib.nullcontext():
+            inplace.reload_weights_from_iterator(config, model, tensors, is_checkpoint_format=False)
+
+        if wide:
+            ids, layer = torch.tensor([[0]], dtype=torch.int32), routed(model)
+
+            assert layer.quant_method.apply(layer, randn(1, 64), ids + 1.0, ids).isnan().all()
+        else:
+            new.assert_served(model, config)
 
 
 def test_a_checkpoint_is_not_copied_over_packed_weights(tmp_path):
@@ -178,7 +200,12 @@ def test_packed_weights_go_back_to_the_host_if_they_came_from_there(tmp_path, mo
     assert offloaded == [torch.int32]
 
 
-def test_a_sharded_state_loads_again(tmp_path):
+@pytest.mark.parametrize("offloading", [False, True])
+def test_a_sharded_state_loads_again(offloading, tmp_path, monkeypatch):
+    if offloading:
+        monkeypatch.setenv("VLLM_WEIGHT_OFFLOADING_DISABLE_UVA", "1")
+        monkeypatch.setattr(base, "_instance", UVAOffloader(1 << 30))
+
     with loaded(tmp_path) as (model, _, weights):
         ShardedStateLoader.save_model(model, str(tmp_path))
 

@@ -1,6 +1,6 @@
 """What the cases share. Each rank loads it as a pytest plugin."""
 
-from tests.integrations.vllm_ranks import host  # isort: skip  # noqa: F401
+from tests.integrations.vllm_ranks import host  # isort: skip
 
 import importlib.metadata
 
@@ -8,12 +8,15 @@ import pytest
 import torch
 import vllm.logger
 import vllm.plugins
+from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.attention import mla_attention
+from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExpertsBase
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonWNA16Experts
 from vllm.model_executor.model_loader import utils as loading
 
 import ntops_quant_vllm
 from benchmarks.engine.models import MODELS
-from ntops_quant.integrations.vllm import layers
+from ntops_quant.integrations.vllm import WARM_UP, layers
 
 ATTENTION = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 4}
 GPT_OSS = MODELS["gpt-oss-20b"]._replace(
@@ -39,6 +42,43 @@ def installed():
 @pytest.fixture(autouse=True)
 def no_flash_attention(monkeypatch):
     monkeypatch.setattr(mla_attention, "get_mla_prefill_backend", lambda _: lambda **_: None)
+
+
+class StockKernel:
+    """Stands for vLLM's own linear kernels, of which a CPU has none."""
+
+    is_supported = can_implement = classmethod(lambda *_: (True, None))
+    executed_activation_key = staticmethod(lambda key: key)
+    get_min_capability = staticmethod(lambda: 0)
+
+    def __init__(self, config, *_, **__):
+        self.config = config
+
+    def input_quant_key(self):
+        return "vLLM's own"
+
+    def process_weights_after_loading(self, layer):
+        layer.processed_by_vllm = True
+
+    def apply_weights(self, layer, x, bias=None):
+        return x + 1
+
+
+@pytest.fixture(autouse=True)
+def backends(monkeypatch):
+    """vLLM builds a quantized layer only where it has a backend for it."""
+    for backend in (MarlinExpertsBase, TritonWNA16Experts):
+        monkeypatch.setattr(backend, "_supports_current_device", staticmethod(lambda: True))
+
+    for name, choices in vars(kernels).items():
+        if name.startswith("_POSSIBLE_"):
+            monkeypatch.setitem(choices, host.Host._enum, [StockKernel])
+
+
+@pytest.fixture(autouse=True)
+def cold(monkeypatch):
+    """A warm-up generates kernels that these few tokens never use, so a test asks for one."""
+    monkeypatch.setenv(WARM_UP, "skip")
 
 
 @pytest.fixture

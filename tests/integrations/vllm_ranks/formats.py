@@ -1,16 +1,14 @@
 """FP8, INT4 and MXFP4 checkpoints, loaded by vLLM's own models and held to the references."""
 
 import contextlib
+import types
 
 import pytest
 import torch
 import torch.nn.functional as F
-import vllm
 from vllm.config import LoadConfig
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExpertsBase
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonWNA16Experts
 from vllm.model_executor.layers.quantization import auto_awq
 from vllm.model_executor.model_loader import ShardedStateLoader, reload
 from vllm.model_executor.model_loader import utils as loading
@@ -20,33 +18,18 @@ import ntops_quant
 from benchmarks.engine.models import FP8, MODELS, fill
 from ntops_quant import reference
 from ntops_quant.integrations import vllm as plugin
-from ntops_quant.integrations.vllm import fp8_experts, int4_linear, routed
+from ntops_quant.integrations.vllm import layers, methods, sources
 from tests.integrations.vllm_ranks import host
 from tests.integrations.vllm_ranks.fixtures import ATTENTION, DEEPSEEK, distance, finish
-from tests.support import BF16, randn, random_bytes
+from tests.support import randn, random_bytes
 
-OLD = vllm.__version__.startswith("0.26")
 EXPERTS, HIDDEN = 4, 128
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 OTHERS = r".*(self_attn\..*|mlp\.gate|lm_head)$"
 
 
-@pytest.fixture(autouse=True)
-def backends(monkeypatch):
-    """vLLM builds 4-bit experts only where it has a backend for them, and a CPU has none."""
-    for backend in (MarlinExpertsBase, TritonWNA16Experts):
-        monkeypatch.setattr(backend, "_supports_current_device", staticmethod(lambda: True))
-
-
-@pytest.fixture(autouse=True)
-def cold(monkeypatch, request):
-    """A warm-up generates kernels that these few tokens never use, so one test alone has it."""
-    if request.function is not test_shared_experts_and_the_routed_scaling_count_once:
-        monkeypatch.setenv(plugin.WARM_UP, "skip")
-
-
 class Fp8:
-    names, config = ("weight", "weight_scale_inv"), FP8
+    names, config, cast = ("weight", "weight_scale_inv"), FP8, "fp8_per_group"
 
     def matrix(self, n, k):
         return reference.fp8_quant_per_block(randn(n, k) * (0.05 + torch.rand(()) / 4))
@@ -54,15 +37,11 @@ class Fp8:
     def stored(self, matrix):
         return dict(zip(self.names, matrix, strict=True))
 
-    def moe(self, routes, gate_up, down, block=128, **options):
-        scales = [pair[1] for pair in (gate_up, down)]
+    def weight(self, codes, scales, block=128):
+        for axis in (-2, -1):
+            scales = scales.repeat_interleave(128 // block, axis)
 
-        for axis in (1, 2):
-            scales = [scale.repeat_interleave(128 // block, axis) for scale in scales]
-
-        options["block"] = block, block
-
-        return reference.fp8_moe(*routes, gate_up[0], down[0], *scales, **options)
+        return reference.weights.Fp8(codes, scales, (block, block))
 
 
 def compressed(form, weights, inputs=None):
@@ -87,23 +66,23 @@ class CompressedFp8(Fp8):
 
 class Mxfp4(Fp8):
     names, config = ("weight", "weight_scale"), FP8 | {"store_dtype": "mxfp4"}
+    weight, cast = reference.weights.Mxfp4, None
 
     def matrix(self, n, k):
         return random_bytes(n, k // 2), random_bytes(n, k // 32, low=120, high=124)
-
-    def moe(self, routes, gate_up, down, activation="silu", **options):
-        return reference.mxfp4_moe(*routes, gate_up, down, activation=activation, **options)
 
 
 class Int4:
     """The matrices are in compressed-tensors' layout, and `stored` gives the checkpoint's."""
 
-    def __init__(self, layout, group, zeros=False, act_order=False):
+    weight, cast = reference.weights.Int4, None
+
+    def __init__(self, layout, group, zeros=False):
         self.layout, self.group, self.zeros = layout, group, zeros
         self.config = {"quant_method": layout, "bits": 4, "group_size": group}
 
         if layout == "gptq":
-            self.config |= {"sym": True, "desc_act": act_order, "dynamic": {f"-:{OTHERS}": {}}}
+            self.config |= {"sym": True, "desc_act": False, "dynamic": {f"-:{OTHERS}": {}}}
             self.config["modules_in_block_to_quantize"] = [
                 f"mlp.{expert}{name}" for name in PROJECTIONS for expert in ("", "experts.0.")
             ]
@@ -113,7 +92,6 @@ class Int4:
         else:
             form = {"num_bits": 4, "type": "int", "symmetric": not zeros, "strategy": "channel"}
             form |= {"strategy": "group", "group_size": group} if group > 0 else {}
-            form["actorder"] = "group" if act_order else None
             self.config = compressed("pack-quantized", form)
 
     def matrix(self, n, k):
@@ -136,9 +114,6 @@ class Int4:
             tensors = *tensors, groups if self.layout == "gptq" else None
 
         return {name: t for name, t in zip(names, tensors, strict=True) if t is not None}
-
-    def moe(self, routes, gate_up, down, **options):
-        return reference.int4_moe(*routes, gate_up, down, **options)
 
 
 def qwen(form, inner):
@@ -184,11 +159,14 @@ class Checkpoint:
         with set_forward_context(None, config):
             got = layer(hidden_states=x.clone(), router_logits=x)
 
-        return x, got, self.form.moe((x, ids, weights), gate_up, down, **options)
+        block = {"block": options.pop("block")} if "block" in options else {}
+        pair = (self.form.weight(*tensors, **block) for tensors in (gate_up, down))
+
+        return x, got, reference.moe(x, ids, weights, *pair, input_quant=self.form.cast, **options)
 
     def assert_served(self, model, config, **options):
         # A rounding that differs may move an activation to the next FP8 code.
-        limit = 2**-5 if self.form.config in (FP8, CompressedFp8.config) else 2**-7
+        limit = 2**-5 if self.form.cast else 2**-7
 
         assert distance(*self.results(model, config, **options)[1:]) < limit
 
@@ -205,13 +183,12 @@ def loaded(weights, model, folder, **options):
 
 def with_options(monkeypatch, **options):
     """Build the experts as a model with these options would."""
-    name = "FusedMoE" if OLD else "FusedMoEFactory"
-    build = getattr(qwen3_moe, name)
-    monkeypatch.setattr(qwen3_moe, name, lambda **given: build(**given | options))
+    build = qwen3_moe.FusedMoEFactory
+    monkeypatch.setattr(qwen3_moe, "FusedMoEFactory", lambda **given: build(**given | options))
 
 
 def served(model):
-    return isinstance(mlp(model).experts.routed_experts.quant_method, routed.Method)
+    return isinstance(mlp(model).experts.routed_experts.quant_method, methods.Method)
 
 
 CASES = {
@@ -245,7 +222,6 @@ def test_sharded_experts_add_up(case, expert_parallel, tmp_path, log):
     assert any(line.endswith(f" with {operator}") for line in log)
 
 
-@pytest.mark.skipif(OLD, reason="this vLLM refuses a share that cuts through a block")
 @pytest.mark.parametrize(("inner", "ranks", "block"), [(128, 2, 64), (128, 4, 32)])
 def test_fp8_blocks_shrink_with_a_ranks_share(inner, ranks, block, tmp_path, monkeypatch):
     weights = Checkpoint(form := Fp8(), inner)
@@ -261,7 +237,7 @@ def test_fp8_blocks_shrink_with_a_ranks_share(inner, ranks, block, tmp_path, mon
 
 
 def test_fp8_experts_cast_to_powers_of_two_if_vllm_would(tmp_path, monkeypatch):
-    monkeypatch.setattr(fp8_experts, "is_deep_gemm_e8m0_used", lambda: True)
+    monkeypatch.setattr(sources, "is_deep_gemm_e8m0_used", lambda: True)
     weights = Checkpoint(form := Fp8(), 256)
 
     with loaded(weights, qwen(form, 256), tmp_path) as (model, config):
@@ -289,9 +265,6 @@ SITU = {"activation": "situ", "activation_situ_beta": 0.5}
     ],
 )
 def test_the_models_activation_is_used(case, theirs, ours, tmp_path, monkeypatch):
-    if OLD and "activation" in theirs:
-        pytest.skip("this vLLM has no situ")
-
     with_options(monkeypatch, **theirs)
     weights = Checkpoint(*(sizes := CASES[case][:2]))
 
@@ -299,7 +272,8 @@ def test_the_models_activation_is_used(case, theirs, ours, tmp_path, monkeypatch
         weights.assert_served(model, config, **ours)
 
 
-def test_shared_experts_and_the_routed_scaling_count_once(tmp_path):
+def test_shared_experts_and_the_routed_scaling_count_once(tmp_path, monkeypatch):
+    monkeypatch.delenv(plugin.WARM_UP)
     sizes = {"n_routed_experts": EXPERTS, "moe_intermediate_size": 256, "num_experts_per_tok": 2}
     sizes |= {"first_k_dense_replace": 0, "n_group": 1, "topk_group": 1}
     weights = Checkpoint(Fp8(), 256)
@@ -365,72 +339,89 @@ def test_sharded_int4_linears_add_up(form, tmp_path, monkeypatch, log):
     def assert_served(model, weights):
         gate, up, down = weights.experts[""]
         inside = F.silu(reference.int4_linear(x, gate)) * reference.int4_linear(x, up)
-        traced = torch.compile(mlp(model).gate_up_proj, fullgraph=True, backend="aot_eager")
 
         assert distance(mlp(model)(x), reference.int4_linear(inside, down)) < 2**-7
-        assert torch.equal(traced(x)[0], mlp(model).gate_up_proj(x)[0])
 
     if form.layout == "awq":
         form.config["modules_to_not_convert"] = ["self_attn"]
 
-        # On CUDA, vLLM hands AWQ to its list of kernels. On this platform it has no way to.
+        # That is vLLM's choice on CUDA.
         monkeypatch.setattr(auto_awq, "AutoAWQLinearMethod", auto_awq.AutoAWQMarlinLinearMethod)
 
     sizes = {"hidden_size": HIDDEN, "intermediate_size": 128, "head_dim": 64, "vocab_size": 64}
     x, dense = randn(3, HIDDEN), qwen(form, 128)._replace(family="Qwen3", changes=ATTENTION | sizes)
     first, second = (Checkpoint(form, 128, [""]) for _ in range(2))
-    torch._dynamo.reset()
 
     with loaded(first, dense, tmp_path) as (model, config):
         assert_reloads_and_save(model, config, second, tmp_path)
         assert_served(model, second)
 
-    if form.layout != "awq":
-        with restored(dense, tmp_path) as (model, _):
-            assert_served(model, second)
+        if form.layout == "awq":
+            traced = torch.compile(mlp(model).gate_up_proj, fullgraph=True, backend="aot_eager")
+
+            assert torch.equal(traced(x)[0], mlp(model).gate_up_proj(x)[0])
+
+    with restored(dense, tmp_path) as (model, _):
+        assert_served(model, second)
 
     assert log == ["ntops_quant serves INT4 linear layers with int4_linear"]
 
 
 @pytest.mark.parametrize("layout", ["gptq", "compressed-tensors"])
-def test_act_order_is_never_ignored(layout, tmp_path, log):
-    model = qwen(Int4(layout, 32, act_order=True), 128)
+def test_vllm_itself_refuses_act_order(layout, tmp_path):
+    form = Int4(layout, 32)
 
-    if layout == "gptq" and not OLD:
-        with pytest.raises(ValueError, match="desc_act"), host.configured(model, tmp_path):
-            pass
+    if layout == "gptq":
+        form.config["desc_act"] = True
+    else:
+        form.config["config_groups"]["group_0"]["weights"]["actorder"] = "group"
 
-        return
-
-    with host.configured(model, tmp_path) as config:
-        assert not served(loading.initialize_model(config))
-
-    assert ["to vLLM: the checkpoint has act-order" in line for line in log] == [True]
-
-
-@pytest.mark.skipif(not OLD, reason="this vLLM refuses act-order itself")
-def test_a_linear_with_act_order_is_left(log):
-    shape, codes = (128, 128), int4_linear.scalar_types.uint4b8
-    asked = int4_linear.kernels.MPLinearLayerConfig(shape, shape, codes, BF16, 32, False, True)
-
-    assert not int4_linear.NtopsQuantInt4Kernel.can_implement(asked)[0]
-    assert ["act-order" in line for line in log] == [True]
+    with (
+        pytest.raises(ValueError, match=r"desc_act|actorder"),
+        host.configured(qwen(form, 128), tmp_path),
+    ):
+        pass
 
 
-@pytest.mark.skipif(OLD, reason="this vLLM loads no such bias")
-def test_a_bias_that_the_model_does_not_declare_is_refused(tmp_path):
-    with host.configured(qwen(*CASES["gptq"][:2]), tmp_path) as config:
-        model = loading.initialize_model(config)
+@pytest.mark.parametrize(("case", "declared"), [("fp8", True), ("mxfp4", True), ("gptq", False)])
+def test_experts_of_any_format_add_their_biases(case, declared, tmp_path, monkeypatch):
+    with_options(monkeypatch, has_bias=declared)
+    weights = Checkpoint(*(sizes := CASES[case][:2]))
+    gate_up, down = randn(EXPERTS, 2 * sizes[1]), randn(EXPERTS, HIDDEN)
+
+    with host.configured(qwen(*sizes), tmp_path, enable_expert_parallel=True) as config:
+        weights.load(model := loading.initialize_model(config))
+        layer = mlp(model).experts.routed_experts
+        layer.w13_bias.copy_(gate_up[layer._expert_map >= 0])
+        layer.w2_bias.copy_(down[layer._expert_map >= 0])
+        finish(model, config)
+        weights.assert_served(model, config, gate_up_bias=gate_up, down_bias=down)
+
+
+def test_a_reload_may_not_bring_biases_that_graphs_would_leave_out(tmp_path):
+    weights = Checkpoint(*(sizes := CASES["gptq"][:2]))
+
+    with loaded(weights, qwen(*sizes), tmp_path) as (model, config):
         mlp(model).experts.routed_experts.w2_bias.fill_(1)
 
-        with pytest.raises(ValueError, match="must have no bias"):
+        with pytest.raises(RuntimeError, match="must have no biases"):
             finish(model, config)
+
+
+def test_batch_invariance_reaches_the_kernels(tmp_path, monkeypatch):
+    monkeypatch.setattr(methods, "envs", types.SimpleNamespace(VLLM_BATCH_INVARIANT=True))
+    weights, moe, asked = Checkpoint(form := Fp8(), 256), ntops_quant.moe, []
+    monkeypatch.setattr(ntops_quant, "moe", lambda *a, **k: asked.append(k) or moe(*a, **k))
+
+    with loaded(weights, qwen(form, 256), tmp_path) as (model, config):
+        weights.assert_served(model, config)
+
+    assert [options["batch_invariant"] for options in asked] == [True]
 
 
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"has_bias": True}, "they have a bias"),
         ({"activation": "gelu"}, "the activation gelu"),
         ({"swiglu_alpha": 1.702}, "the activation silu"),
         ({"apply_router_weight_on_input": True}, "apply to the input"),
@@ -455,10 +446,10 @@ def test_other_experts_are_left_with_a_reason(options, reason, tmp_path, monkeyp
 )
 @pytest.mark.parametrize("ahead", [False, True])
 def test_all_serves_what_the_table_says(case, kind, ahead, tmp_path, monkeypatch, log):
-    assert {kind, int4_linear._KIND} <= set(plugin.BY_DEFAULT)
+    assert {kind, "INT4 linear layers"} <= set(plugin.BY_DEFAULT)
 
     monkeypatch.setitem(plugin.BY_DEFAULT, kind, ahead)
-    monkeypatch.setattr(routed.layers, "_on_hopper", lambda: True)
+    monkeypatch.setattr(layers, "_on_hopper", lambda: True)
     monkeypatch.setenv(plugin.SWITCH, "all")
 
     with host.configured(qwen(*CASES[case][:2]), tmp_path) as config:

@@ -3,11 +3,18 @@
 import contextlib
 import os
 
+os.environ |= {
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_LEVEL": "INFO",
+}
+
 import torch
 import vllm.platforms
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
-RANK, RANKS = int(os.environ["RANK"]), 2
+RANKS = 2
 
 
 class Host(Platform):
@@ -34,11 +41,15 @@ vllm.platforms.current_platform = vllm.platforms._current_platform = Host()
 from vllm import distributed  # noqa: E402
 from vllm.config import set_current_vllm_config  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
-from vllm.model_executor.models import registry  # noqa: E402
+from vllm.model_executor.models import deepseek_v2, gpt_oss, qwen3_moe, registry  # noqa: E402, F401
 from vllm.utils.torch_utils import set_default_torch_dtype  # noqa: E402
 
 # vLLM inspects each model's class in a new process, which imports all of vLLM again.
 registry._run_in_subprocess = lambda function: function()
+
+
+def connect(rank, address):
+    distributed.init_distributed_environment(RANKS, rank, address, rank, "gloo")
 
 
 @contextlib.contextmanager
@@ -58,8 +69,6 @@ def configured(model, folder, **options):
 
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
         if not distributed.model_parallel_is_initialized():
-            address = os.environ["RENDEZVOUS"]
-            distributed.init_distributed_environment(RANKS, RANK, address, RANK, "gloo")
             distributed.initialize_model_parallel(RANKS)
 
         with torch.no_grad():

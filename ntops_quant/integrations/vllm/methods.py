@@ -1,0 +1,138 @@
+"""Puts our method in front of the one that vLLM picks for a quantized layer.
+
+vLLM's own keeps its parameters and loaders, so vLLM shards and loads, and adds up the ranks.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import torch
+from vllm import envs
+from vllm.model_executor.model_loader import ShardedStateLoader
+from vllm.model_executor.model_loader.reload import inplace
+
+from ntops_quant.formats.registry import FORMATS
+from ntops_quant.integrations.vllm import hooked, layers, sources
+from ntops_quant.integrations.vllm.packed import Packed
+from ntops_quant.integrations.vllm.sources import Source
+
+_SAVE, _FINALIZE = ShardedStateLoader.save_model, inplace.finalize_model_weights
+
+
+class Method:
+    noun: ClassVar[str]  # In the log.
+    suffix: ClassVar[str]  # Of the operators' names.
+    prefixes: ClassVar[tuple[str, ...]]  # Of each weight's parameters.
+
+    supports_pre_processed_weights = False
+
+    def __init__(self, stock: Any, source: Source, dtype: torch.dtype) -> None:
+        vars(self).update(vars(stock))
+        self._stock, self._source, self._dtype = stock, source, dtype
+        self._packed = [Packed(source, prefix, dtype) for prefix in self.prefixes]
+        self._options: dict[str, Any] = {
+            "input_quant": source.spec.input_quant,
+            "pow2_scale": bool(source.spec.pow2_scale),
+            "batch_invariant": bool(envs.VLLM_BATCH_INVARIANT),
+        }
+
+    @classmethod
+    def names(cls, source: Source) -> tuple[str, str]:
+        """Return the kind of layer, and the operator that serves it."""
+        return source.kind.format(cls.noun), f"{source.spec.format}_{cls.suffix}"
+
+    @staticmethod
+    def shapes(source: Source, layer: Any) -> list[tuple[int, int]]:
+        """Return `(N, K)` of each weight on this rank."""
+        raise NotImplementedError
+
+    @staticmethod
+    def obstacles(source: Source, layer: Any) -> Mapping[str, object]:
+        raise NotImplementedError
+
+    def trial(self, layer: Any, device: torch.device) -> tuple[Any, Callable[[int], Any], int]:
+        """Return what else chooses the kernels, a call for so many tokens, and the most tokens."""
+        raise NotImplementedError
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        for weight in self._packed:
+            weight.pack(layer)
+
+        tensors = [tensor for weight in self._packed for tensor in weight.tensors(layer)]
+        key, call, most = self.trial(layer, tensors[0].device)
+        forms = ((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
+        layers.runs(*self.names(self._source))
+
+        with torch.no_grad():
+            layers.warm_up((key, self._source.spec, self._dtype, *forms), call, most)
+
+        for weight in self._packed:
+            weight.forget(layer)
+
+
+def take_over(module: Any, ours: type[Method]) -> None:
+    """Serve the layers whose methods this module of vLLM resolves."""
+    stock = module.resolve_quant_method
+
+    def resolve(config: Any, layer: Any, prefix: str) -> Any:
+        method = stock(config, layer, prefix)
+        source = sources.of(method, layer)
+
+        if source is None or ours.names(source)[1] not in hooked:
+            return method
+
+        layers.accounted.add(layer)
+        shapes, dtype = ours.shapes(source, layer), layer.params_dtype
+        unfit = (FORMATS[source.spec.format].obstacle(source.spec, *shape) for shape in shapes)
+        obstacles = {reason: True for reason in unfit if reason} | {
+            **source.obstacles,
+            **ours.obstacles(source, layer),
+            f"the activations are {dtype}": dtype.itemsize != 2,
+        }
+
+        if not layers.serves(*ours.names(source), obstacles):
+            return method
+
+        classes: Any = ours, type(method)
+
+        return _in_front(*classes)(method, source, dtype)
+
+    module.resolve_quant_method = resolve
+    ShardedStateLoader.save_model = staticmethod(_save)
+    inplace.finalize_model_weights = _finalize_packed_reload
+
+
+@functools.cache
+def _in_front(ours: type, stock: type) -> type:
+    # vLLM's loaders go by the name of the class, as when they transpose a checkpoint's tensors.
+    return type(stock.__name__, (ours, stock), {"__module__": ours.__module__})
+
+
+def _weights(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, Packed]]:
+    for layer in model.modules():
+        if isinstance(method := vars(layer).get("quant_method"), Method):
+            yield from ((layer, weight) for weight in method._packed)
+
+
+def _save(model: torch.nn.Module, *arguments: Any, **options: Any) -> None:
+    """vLLM loads a sharded state into layers that are not yet packed, so it is saved unpacked.
+
+    Any other `state_dict` stays packed: the offloader runs a layer on a copy of one.
+    """
+    with contextlib.ExitStack() as hooks:
+        for layer, weight in _weights(model):
+            # Torch marks a hook with an attribute, which a bound method cannot take.
+            hook = functools.partial(weight.unpack_state)
+            hooks.enter_context(layer.register_state_dict_post_hook(hook))
+
+        _SAVE(model, *arguments, **options)
+
+
+def _finalize_packed_reload(model: torch.nn.Module) -> None:
+    """With `is_checkpoint_format=False`, vLLM has copied into the packed tensors directly."""
+    for layer, weight in _weights(model):
+        weight.check(layer)
+
+    _FINALIZE(model)
