@@ -145,6 +145,8 @@ def test_other_spellings_are_product_loops(application, back_end, monkeypatch):
 
 
 @NEEDS_GLUON
+@pytest.mark.cpu
+@pytest.mark.every_triton
 def test_each_elementwise_function_compiles_in_a_pipeline(monkeypatch):
     monkeypatch.delenv("NTOPS_QUANT_PORTABLE", raising=False)
 
@@ -215,6 +217,8 @@ def test_a_target_without_tma_goes_to_the_triton_back_end():
 
 
 @NEEDS_GLUON
+@pytest.mark.cpu
+@pytest.mark.every_triton
 def test_the_assembler_keeps_both_totals_of_a_warpgroup():
     arguments = meta(150, K), meta(N, K), meta(1, N)
     (code,) = compiled(lambda: multiply(relu, *arguments, pipeline=Pipeline(1, 5, 1, 1)))
@@ -225,6 +229,8 @@ def test_the_assembler_keeps_both_totals_of_a_warpgroup():
 
 @NEEDS_GLUON
 @pytest.mark.parametrize("evict_first", [False, True])
+@pytest.mark.cpu
+@pytest.mark.every_triton
 def test_only_a_right_operand_that_is_read_once_gets_a_cache_hint(evict_first):
     arguments, pipeline = (
         (meta(150, K), meta(N, K), meta(1, N)),
@@ -255,10 +261,8 @@ compiled(lambda: linear(999))
 )
 def test_the_assembler_is_the_newest_that_needs_no_newer_driver(monkeypatch, own, other, want):
     """`torch.compile` may give Triton a newer one, whose PTX the others cannot read."""
-    tools = Namespace(ptxas_blackwell=Namespace(version=other))
+    tools = Namespace(ptxas=Namespace(version=own), ptxas_blackwell=Namespace(version=other))
     monkeypatch.setattr(assembler, "triton", Namespace(knobs=Namespace(nvidia=tools)))
-    monkeypatch.setattr(
-        "triton.backends.nvidia.compiler.get_ptxas", lambda _: Namespace(version=own)
-    )
 
     assert assembler.ptxas().version == want
+    assert assembler.ptx_version() == {"12.8": 87, "12.9": 88, "13.0": 90}[own]

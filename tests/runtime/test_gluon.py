@@ -12,7 +12,10 @@ from ntops_quant.tuning import Fp8Tiles
 from tests import gluon
 from tests.support import BF16, E4M3, F32, assert_close
 
-pytestmark = pytest.mark.skipif(not HOPPER.tma, reason="needs a Triton for the Hopper back end")
+pytestmark = [
+    pytest.mark.cpu,
+    pytest.mark.skipif(not HOPPER.tma, reason="needs a Triton for the Hopper back end"),
+]
 
 
 def codes(*shape):

@@ -129,6 +129,8 @@ def test_a_pipeline_keeps_its_speed(kind):
     assert not re.search(ordering.RELEASE_FOR_ALL, ptx)
     assert count(code, "UTMALDG.*desc") == ptx.count(assembler.EVICT_FIRST)
 
+    assert count(code, "STL") <= 16  # The few that there are lie outside the loop over K.
+
     # Short of registers, the assembler would wait for each of a step's four instructions.
     assert 4 * count(code, "WARPGROUP.DEPBAR") <= count(code, "GMMA")
 

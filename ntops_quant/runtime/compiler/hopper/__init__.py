@@ -70,7 +70,11 @@ class Kernel:
             function,
             (self._programs(count),),
             [made[name] if name in made else _evaluate(name, arguments) for name in parameters],
-            {"num_warps": 4, "maxnreg": source.registers(variant)[0]},
+            {
+                "num_warps": 4,
+                "maxnreg": source.registers(variant)[0],
+                "ptx_version": assembler.ptx_version(),
+            },
         )
 
     def _programs(self, tiles: int) -> int:

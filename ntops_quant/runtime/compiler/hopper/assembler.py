@@ -45,14 +45,12 @@ def rewritten(ptx: str) -> str:
 
 
 def ptxas() -> Any:
-    """Return the newest assembler that Triton brings and that needs no newer driver than its own.
+    """Return the newest assembler that Triton brings for the CUDA release of its `ptxas`.
 
     From 12.9 on, it interleaves a product's scaling with the next product better. The choice is
     made anew each time: `torch.compile` gives Triton another assembler, and with it newer PTX.
     """
-    from triton.backends.nvidia.compiler import get_ptxas  # A vendor's Triton may lack it.
-
-    tools = [get_ptxas(90)]
+    tools = [triton.knobs.nvidia.ptxas]
 
     with contextlib.suppress(RuntimeError):  # Some builds leave it out.
         tools.append(triton.knobs.nvidia.ptxas_blackwell)
@@ -61,6 +59,13 @@ def ptxas() -> Any:
     major = int(tools[0].version.split(".")[0])
 
     return versions[max(version for version in versions if version[0] == major)]
+
+
+def ptx_version() -> int:
+    """Triton 3.9 would write PTX for `ptxas` 13.4, with which the pipelines spill registers."""
+    from triton.backends.nvidia import compiler  # A vendor's Triton may lack it.
+
+    return compiler.ptx_get_version(triton.knobs.nvidia.ptxas.version)
 
 
 def tag() -> str:
