@@ -16,7 +16,7 @@ import ntops_quant
 from ntops_quant.integrations.transformers import convert
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WEIGHTS = ("bf16", "fp8", "mxfp4", "int4")
+WEIGHTS = ("bf16", "fp8", "mxfp4", "int4", "nvfp4")
 CACHES = ("bf16", "fp8", "e5m6")
 
 # Two chapters of Lewis Carroll's "Alice's Adventures in Wonderland" (1865, public domain).

@@ -7,9 +7,10 @@ from ntops_quant.formats.format import Format, StoredWeight
 from ntops_quant.formats.fp8.checkpoint import Fp8
 from ntops_quant.formats.int4.checkpoint import Int4
 from ntops_quant.formats.mxfp4.checkpoint import Mxfp4
+from ntops_quant.formats.nvfp4.checkpoint import Nvfp4
 from ntops_quant.formats.spec import QuantSpec
 
-FORMATS: dict[str, Format] = {fmt.default.format: fmt for fmt in (Fp8(), Mxfp4(), Int4())}
+FORMATS: dict[str, Format] = {fmt.default.format: fmt for fmt in (Fp8(), Mxfp4(), Int4(), Nvfp4())}
 
 _INPUT_SCALES = (
     *(".activation_scale", "_activation_scale", ".input_scale", "_input_scale"),

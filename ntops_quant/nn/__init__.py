@@ -6,6 +6,7 @@ from ntops_quant.nn.fp8 import Fp8Experts, Fp8Linear
 from ntops_quant.nn.int4 import Int4Experts, Int4Linear
 from ntops_quant.nn.mxfp4 import Mxfp4Experts, Mxfp4Linear
 from ntops_quant.nn.norm import RMSNormGated
+from ntops_quant.nn.nvfp4 import Nvfp4Experts, Nvfp4Linear
 
 migrations.keep_layer_hooks()
 
@@ -16,6 +17,8 @@ __all__ = [
     "Int4Linear",
     "Mxfp4Experts",
     "Mxfp4Linear",
+    "Nvfp4Experts",
+    "Nvfp4Linear",
     "QuantizedExperts",
     "QuantizedLinear",
     "RMSNormGated",

@@ -27,7 +27,12 @@ def measure(folder, weights, cache):
 
 @pytest.mark.parametrize(
     ("weights", "cache", "token_bytes"),
-    [("fp8", "e5m6", 6 * 52), ("mxfp4", "fp8", 6 * 36), ("int4", "bf16", 6 * 64)],
+    [
+        ("fp8", "e5m6", 6 * 52),
+        ("mxfp4", "fp8", 6 * 36),
+        ("int4", "bf16", 6 * 64),
+        ("nvfp4", "bf16", 6 * 64),
+    ],
 )
 def test_the_kernels_give_the_references_figures(weights, cache, token_bytes, folder):
     got, plain = measure(folder, weights, cache), measure(folder, "bf16", "bf16")

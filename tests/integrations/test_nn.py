@@ -81,7 +81,7 @@ def test_loading_never_takes_one_format_for_another():
         floats.load_state_dict(before | plain.state_dict())
 
 
-LINEARS = nn.Fp8Linear, nn.Mxfp4Linear, nn.Int4Linear
+LINEARS = nn.Fp8Linear, nn.Mxfp4Linear, nn.Int4Linear, nn.Nvfp4Linear
 
 
 @pytest.mark.parametrize("kind", LINEARS)

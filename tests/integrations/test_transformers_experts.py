@@ -15,7 +15,7 @@ from tests.support import DEVICE
 from ntops_quant.integrations.transformers import convert, explain, from_pretrained
 
 NAME = "model.layers.0.mlp.experts"
-FORMATS = ("fp8", "mxfp4", "int4")
+FORMATS = ("fp8", "mxfp4", "int4", "nvfp4")
 silu = torch.nn.functional.silu
 
 
