@@ -16,7 +16,7 @@ from ntops_quant.formats.spec import QuantSpec
 
 METHOD = "ntops_quant"  # Our own, for models that no other can describe. It lists the specs.
 
-_CONTAINERS = r"|dense|mixed-precision|(float|naive|mxfp8|(\w+fp4-)?pack)-quantized"
+_CONTAINERS = r"|mixed-precision|(float|naive|mxfp8|(\w+fp4-)?pack)-quantized"
 _CALIBRATION = r"observer(_kwargs)?|scale_dtype|zp_dtype|dynamic"
 
 
@@ -143,7 +143,7 @@ def _scheme(weights: Settings, inputs: Any) -> QuantSpec:
         zero_points=not weights.flag("symmetric", True),
         act_order=weights.word("actorder") in ("group", "dynamic", "true"),
         input_quant=_input_quant(Settings(inputs, "input_activations")) if inputs else None,
-        pow2_scale=None,
+        pow2_scale=fmt.default.pow2_scale,
     )
     weights.finish(_CALIBRATION)
 

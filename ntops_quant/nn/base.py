@@ -40,11 +40,11 @@ class QuantizedLayer(torch.nn.Module):
     def pow2_scale(self) -> bool:
         return bool(self.spec.pow2_scale)
 
-    def state_dict(self, *arguments: Any, prefix: str = "", **options: Any) -> Any:  # type: ignore[override]
+    def state_dict(self, *arguments: Any, prefix: str = "", **options: Any) -> Any:
         state = super().state_dict(*arguments, prefix=prefix, **options)
 
         for name, weight in self.named_children() if FORMATS[self.spec.format].stores_shape else ():
-            state[f"{prefix}{name}_shape"] = torch.tensor(weight.shape)  # type: ignore[arg-type]
+            state[f"{prefix}{name}_shape"] = torch.tensor(weight.shape)
 
         state.update({new: state.pop(own) for own, new in self._keys(prefix) if own in state})
 

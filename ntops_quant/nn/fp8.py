@@ -71,7 +71,7 @@ class Fp8Linear(QuantizedLinear):
         return y.view(*x.shape[:-1], self.out_features)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        static = self._parameters.get("activation_scale")
+        static: Any = self._parameters.get("activation_scale")
 
         # `half()` and `to(dtype)` leave integers alone.
         return super()._apply(

@@ -46,7 +46,9 @@ class Fp8(Format):
         if method == "fbgemm_fp8" or bound:
             spec = QuantSpec("fp8", _CHANNEL, input_quant="fp8_per_token")
 
-        settings.finish("fmt|expert_dtype|store_dtype|is_checkpoint_fp8_serialized")
+        settings.finish(
+            "fmt|expert_dtype|store_dtype|is_checkpoint_fp8_serialized|skip_with_substr"
+        )
 
         return {"re:": spec.but(input_bound=float(bound) if bound else None)}
 

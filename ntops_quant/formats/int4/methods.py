@@ -17,11 +17,13 @@ _LAYOUTS = {
 
 # These record how the weights were calibrated, or choose a library's kernels.
 _HARMLESS = (
-    r"sym|zero_point|data_type|damp_\w+|true_sequential|act_group_aware|mse|dataset|tokenizer"
-    r"|model_\w+|\w*block\w*|batch_size|pad_token_id|max_input_length|(vllm_)?backend|pack_\w+"
+    r"method|sym|zero_point|data_type|damp_\w+|true_sequential|act_group_aware|dataset|tokenizer"
+    r"|model_\w+|batch_size|pad_token_id|max_input_length|(vllm_)?backend|pack_\w+|offload_to_\w+"
+    r"|\w+_to_quantize|\w*quant_block_\w+|module_name_preceding_first_block|cache_block_outputs"
     r"|\w*exllama\w*|use_cuda_fp16|do_fuse|fuse_max_seq_len|modules_to_fuse|autoround_version"
-    r"|iters|n_?samples|seqlen|(minmax_)?lr|amp|enable_\w+|gradient_accumulate_steps|scale_dtype"
-    r"|low_\w+_mem_usage|supported_types|act_(data_type|group_size|sym|dynamic)|static_\w+"
+    r"|iters|n_?samples|seqlen|(minmax_)?lr|amp|gradient_accumulate_steps|scale_dtype|regex_config"
+    r"|enable_(\w+_tuning|quanted_input|alg_ext|torch_compile)|low_\w+_mem_usage|supported_types"
+    r"|act_(data_type|group_size|sym|dynamic)|static_(kv|attention)_\w+|mse"
 )
 
 

@@ -40,8 +40,8 @@ def convert(
     model is unchanged.
 
     Args:
-        quantize: "fp8", "mxfp4" or "int4" also quantizes the plain linear layers and experts, where
-            the model goes on working with them.
+        quantize: A format, such as "fp8", "mxfp4", "int4" or "nvfp4", also quantizes the plain
+            linear layers and experts, where the model goes on working with them.
         skip: Shell patterns for modules not to quantize, with all that they hold. Each matches a
             name's last parts. The output layer is left too, unless this is empty or has "!lm_head".
         group_size: For "int4": 32, 64, 128, or -1 for a whole row. By default it is the largest of

@@ -21,7 +21,7 @@ class Config(QuantizationConfigMixin):
     """Any method's settings. transformers' own classes drop keys, or need other libraries."""
 
     def __init__(self, **settings: Any) -> None:
-        vars(self).update({"quant_method": METHOD} | settings)
+        self.__dict__.update({"quant_method": METHOD} | settings)
 
 
 class Saved(NamedTuple):
@@ -103,7 +103,7 @@ def _by_format(model: Any, modules: dict[str, Any], ours: dict[str, Any], origin
     """Return a description that other engines know, or why there is none."""
     forms = {m.spec.but(block=None, zero_points=False): name for name, m in reversed(ours.items())}
     spec, kept = next(iter(ours.values())).spec, origin.kept if origin else {}
-    fmt, stored_name, weights = FORMATS[spec.format], keys.saved_name(model), {}
+    fmt, stored_name, weights = FORMATS[spec.format], keys.saved_name(model), dict[str, Any]()
 
     if len(forms) > 1:
         return "`{}` and `{}` are quantized in different ways".format(*forms.values())

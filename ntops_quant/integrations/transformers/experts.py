@@ -58,7 +58,7 @@ def activation(module: Any) -> dict[str, Any] | None:
         trials.append({"activation": "swigluoai_halves", "alpha": a, "limit": b or math.inf})
 
     for trial in trials if module.has_gate else [{"activation": "relu2"}]:
-        options = {"limit": None, "gate_cap": 1.0, "up_cap": None} | trial
+        options: Any = {"limit": None, "gate_cap": 1.0, "up_cap": None} | trial
 
         if activate(h, options.pop("activation"), **options).allclose(want, 1e-5, 1e-7):
             return trial

@@ -109,8 +109,10 @@ def for_stored(module: Any, weights: dict[str, StoredWeight], parts: Any) -> Rec
         if weight.obstacle:
             raise ValueError(weight.obstacle)
 
-        # A scale for each token never clips, and serves experts whose fixed scales differ.
-        if spec.input_quant == "fp8_static" and not (linear and "input scale" in weight.tensors):
+        # A scale for each token never clips, and serves experts whose stored scales differ.
+        if spec.input_quant == "fp8_static" and "input scale" not in weight.tensors:
+            spec = spec.but(input_quant=None)
+        elif spec.input_quant == "fp8_static" and not linear:
             spec = spec.but(input_quant="fp8_per_token")
 
         specs[name] = spec.but(layout="stacked") if experts.is_gpt_oss(module) else spec

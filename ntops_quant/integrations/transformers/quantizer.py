@@ -50,7 +50,10 @@ class Quantizer(HfQuantizer):
         if "_pending" not in vars(self):
             return conversions
 
-        (model, dtype, files), settings = vars(self).pop("_pending"), vars(self.quantization_config)
+        (model, dtype, files), settings = (
+            self.__dict__.pop("_pending"),
+            vars(self.quantization_config),
+        )
         config, tensors = settings.get("declared", settings), dict[str, torch.Tensor]()
 
         for file in files:
@@ -77,7 +80,7 @@ class Quantizer(HfQuantizer):
         return plan.prepare(None if dtype in rules.HALVES else f"the model runs in {dtype}")
 
     def postprocess_model(self, model: Any, **_: Any) -> Any:
-        plan, config, spare = vars(self).pop("_plan")
+        plan, config, spare = self.__dict__.pop("_plan")
         plan.finish()
         report.decoded(plan.decoded)
         report.looped(plan.looped)

@@ -128,7 +128,8 @@ class Skeleton:
     def _hold_apart(self, name: str, firsts: list[str]) -> str | None:
         """Stack experts for a grouped kernel. `firsts` has a matrix's name for each parameter."""
         module, stem = self._rules.modules[name], firsts[0].rsplit(".", 3)[0]
-        count, parts, ends, weights = len(module.down_proj), list[str](), list[str](), {}
+        count, parts, ends = len(module.down_proj), list[str](), list[str]()
+        weights: dict[str, list[Any]] = {}
 
         for parameter, first in zip(experts.projections(module), firsts, strict=True):
             own = list(map(experts.part, self.router.route(first).converter.source_patterns))
@@ -159,8 +160,10 @@ class Skeleton:
 
             if not reason:
                 self.held[f"{name}.{end}"] = weight
-            elif not weight or (why := self._place(layer, {"weight": [weight]}, None)):
-                self.decoded |= {layer: why} if weight else {}
+            elif not weight:
+                self._decode(f"{layer}.weight", [f"{stem}.{end}"], None)
+            elif why := self._place(layer, {"weight": [weight]}, None):
+                self.decoded[layer] = why
                 self._decode(f"{layer}.weight", [f"{stem}.{end}"], None)
 
         return None
