@@ -47,6 +47,16 @@ def keeping_subnormals() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(nvidia, "set_nvvm_reflect_ftz", lambda _: None)
 
 
+def specialized_alignment() -> int:
+    """Return the most bytes of a pointer's alignment that Triton compiles for.
+
+    That is 16, unless a fork says otherwise: Iluvatar's has a `corex_divisibility` of 64.
+    """
+    sizes = (size for name, size in vars(triton.JITFunction).items() if "divisibility" in name)
+
+    return max([16, *(size for size in sizes if isinstance(size, int))])
+
+
 def default_cache_name() -> str:
     """Return the variable of `triton.runtime.cache` whose class Triton makes its caches from."""
     return "__cache_cls" if "__cache_cls" in vars(cache) else "FileCacheManager"

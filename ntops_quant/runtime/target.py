@@ -3,10 +3,12 @@
 import contextvars
 import functools
 import os
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
+from triton.backends.compiler import GPUTarget
 
 from ntops_quant.runtime import mode
 from ntops_quant.runtime.compat import TRITON
@@ -65,14 +67,15 @@ def _detect(device: torch.device) -> Target:
         return HOPPER._replace(ptx=False, dependent_launch=False, interpreted=True)
 
     with storage.checked_cache():
-        limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
+        driver = triton.runtime.driver.active
+        limits = _ask(driver.utils, "get_device_properties", _limits_by_torch, device.index)
+        chip = _ask(driver, "get_current_target", _target_by_torch)
 
     sizes = {"processors": limits["multiprocessor_count"], "shared_bytes": limits["max_shared_mem"]}
-    driver = triton.runtime.driver.active.get_current_target()
 
     # Other makers' chips report capabilities too; Hygon's is (9, 3).
     name = torch.cuda.get_device_name(device)
-    nvidia = driver.backend == "cuda" and "NVIDIA" in name
+    nvidia = chip.backend == "cuda" and "NVIDIA" in name
 
     if nvidia and torch.cuda.get_device_capability(device) == (9, 0):
         if not (HOPPER.tma or mode.portable()):
@@ -85,4 +88,34 @@ def _detect(device: torch.device) -> Target:
         if HOPPER.ptx:
             return HOPPER._replace(**sizes)
 
-    return Target(**sizes, warp_size=driver.warp_size, name=name)
+    return Target(**sizes, warp_size=chip.warp_size, name=name)
+
+
+def _ask(owner: Any, name: str, by_torch: Callable[..., Any], *arguments: Any) -> Any:
+    """Hygon's Triton may fail to describe its device. Torch then answers, to the compiler too."""
+    try:
+        return getattr(owner, name)(*arguments)
+    except Exception as error:  # A vendor's driver may raise anything.
+        answer = by_torch(*arguments)
+        setattr(owner, name, by_torch)
+        report_fallback(f"Triton's `{name}` failed ({error!r}). Torch says: {answer}.")
+
+        return answer
+
+
+def _limits_by_torch(index: int) -> dict[str, Any]:
+    """Torch 2.5 does not know the shared memory, so take the least that such a chip has."""
+    properties = torch.cuda.get_device_properties(index)
+    shared = getattr(properties, "shared_memory_per_block", 65536 if torch.version.hip else 49152)
+
+    return {"multiprocessor_count": properties.multi_processor_count, "max_shared_mem": shared}
+
+
+def _target_by_torch() -> GPUTarget:
+    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+    warp_size = getattr(properties, "warp_size", 64 if torch.version.hip else 32)
+
+    if torch.version.hip:
+        return GPUTarget("hip", properties.gcnArchName.partition(":")[0], warp_size)
+
+    return GPUTarget("cuda", 10 * properties.major + properties.minor, warp_size)

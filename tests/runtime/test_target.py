@@ -5,10 +5,12 @@ from types import SimpleNamespace as Namespace
 import pytest
 import torch
 import triton
+from triton.backends.compiler import GPUTarget
 
 from ntops_quant.check.__main__ import main as check
 from ntops_quant.runtime import compat, fallbacks, target
 
+pytestmark = pytest.mark.cpu
 GPU = torch.device("cuda", 0)
 
 
@@ -66,3 +68,31 @@ def test_nothing_is_said_where_nothing_is_lost(detect, monkeypatch, caplog):
     detect("NVIDIA H100")
 
     assert not caplog.messages
+
+
+def broken(*_):
+    raise KeyError("arch")
+
+
+@pytest.mark.parametrize("knows_limits", [False, True])
+def test_torch_describes_a_chip_that_triton_cannot(knows_limits, monkeypatch, caplog):
+    limits = {"multiprocessor_count": 80, "max_shared_mem": 65536}
+    utils = Namespace(get_device_properties=(lambda _: limits) if knows_limits else broken)
+    driver = Namespace(utils=utils, get_current_target=broken)
+    chip = Namespace(gcnArchName="gfx936:sramecc+:xnack-", warp_size=64, multi_processor_count=80)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(fallbacks, "reported", [])
+    monkeypatch.setattr(torch.version, "hip", "6.3")
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "BW200")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: chip)
+
+    with compat.using_driver(driver):
+        found = target._detect.__wrapped__(GPU)
+
+    assert found == target.Target(80, 65536, warp_size=64, name="BW200")
+    assert "`get_current_target` failed" in caplog.text and "gfx936" in caplog.text
+
+    # Triton asks these when it compiles and loads a kernel.
+    assert driver.get_current_target() == GPUTarget("hip", "gfx936", 64)
+    assert driver.utils.get_device_properties(0) == limits

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,6 +22,21 @@ _LOCK = storage.LOCK
 
 # Offsets are 64-bit, but indices 32-bit, and those of a last tile run past the end.
 _MOST_INDICES = 2**31 - 2**16
+
+
+class _Settings(NamedTuple):
+    warps: int
+    stages: int
+    schedule: Loop
+
+    def __str__(self) -> str:
+        plain = " and the plain loop" * (self.schedule == Loop())
+
+        return f"num_warps={self.warps}, num_stages={self.stages}{plain}"
+
+
+class _RefusedError(RuntimeError):
+    """The device's compiler or loader failed, and nothing was launched."""
 
 
 @functools.cache
@@ -48,11 +63,15 @@ def kernel(
     also lets the next such kernel onto the GPU at once, to set up and wait. This hides a launch,
     but the waiting programs take room, and may crowd onto a few SMs. A `name` stands in profiles
     for the application's own.
+
+    If the device's compiler refuses these settings, the Triton back end tries plainer ones.
     """
     warps = min(warps, target.most_warps)
     target = target._replace(
         dependent_launch=target.dependent_launch and (dependent_launch or launch_dependents_early)
     )
+    plainer = _Settings(warps, 1, schedule), _Settings(min(warps, 4), 1, Loop())
+    choices = list(dict.fromkeys([_Settings(warps, stages, schedule), *plainer]))
 
     @functools.cache
     def variant(absent: frozenset[str]) -> tuple[Program, hopper.Kernel | None]:
@@ -66,7 +85,9 @@ def kernel(
         return program, None
 
     @functools.cache
-    def by_triton(absent: frozenset[str]) -> Callable[..., None]:
+    def by_triton(
+        absent: frozenset[str], warps: int, stages: int, schedule: Loop
+    ) -> Callable[..., None]:
         program = variant(absent)[0]
         body = triton_loop.lower(program, schedule, stages, target)
         module = execute(
@@ -78,25 +99,43 @@ def kernel(
         return module[f"launch_{program.name}"]
 
     def call(*positional: Any, **arguments: Any) -> None:
+        nonlocal choices
         absent = frozenset(key for key, value in arguments.items() if value is None)
+        given = {key: value for key, value in arguments.items() if key not in absent}
 
         with _LOCK:
             program, piped = variant(absent)
-            given = {key: value for key, value in arguments.items() if key not in absent}
-            found = None
 
-            if piped:
-                with fallbacks.reporting(program.name):
-                    fallbacks.require(not positional, "the arguments by name")
+        if piped:
+            with fallbacks.reporting(program.name):
+                fallbacks.require(not positional, "the arguments by name")
+
+                with _LOCK:
                     found = piped.prepare(given)
 
-            caller = None if found else by_triton(absent)
+                dispatcher = _Dispatcher(found.function, target, program, assembler.assembling)
 
-        if found:
-            dispatcher = _Dispatcher(found.function, target, program, assembler.assembling)
-            dispatcher.launch(found.grid, *found.arguments, **found.options)
-        elif caller:
-            caller(*positional, **program.defaults | given)
+                return dispatcher.launch(found.grid, *found.arguments, **found.options)
+
+        refusals: list[_RefusedError] = []
+
+        for i, choice in enumerate(tried := choices):
+            with _LOCK:
+                caller = by_triton(absent, *choice)
+
+            try:
+                caller(*positional, **program.defaults | given)
+            except _RefusedError as refusal:
+                refusals.append(refusal)
+                continue
+
+            if refusals:
+                choices = tried[i:]
+                fallbacks.report_fallback(f"`{program.name}` runs with {choice}. {refusals[0]}")
+
+            return None
+
+        raise refusals[0]
 
     return call
 
@@ -141,12 +180,25 @@ class _Dispatcher:
                 offline.compile_if_asked(self._function, grid, arguments, options)
         else:
             with torch.cuda.device(device):
-                with _LOCK, storage.checked_cache(), self._assembling():
-                    compiled = self._function.run(*arguments, grid=grid, warmup=True, **options)
-                    compiled._init_handles()
+                compiled = self._load(grid, arguments, options)
 
                 if runs:
                     launch(self._function, compiled, grid, arguments, options)
+
+    def _load(self, grid: tuple[int], arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        try:
+            with _LOCK, storage.checked_cache(), self._assembling():
+                compiled = self._function.run(*arguments, grid=grid, warmup=True, **options)
+                compiled._init_handles()
+        except OSError:  # No other schedule helps with the cache's files.
+            raise
+        except Exception as error:  # A vendor's compiler may raise anything.
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+            raise _RefusedError(
+                f"Triton refused `{self._function.__name__}` with {options} ({cause})."
+            ) from error
+
+        return compiled
 
 
 def _check_indices(tile_rows: int, tensors: Sequence[torch.Tensor]) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ntops_quant.runtime import compat
 from ntops_quant.runtime.dispatch import device, guard, memory, recording
 from ntops_quant.runtime.dispatch.guard import NoPlanError
 
@@ -108,11 +109,13 @@ class _Writer:
         lines.append(f"return {returned}")
 
     def _alignments(self) -> list[str]:
-        """Triton compiles for each pointer's alignment to 16 bytes."""
-        offsets = {f"_p{i}": extent.start & 15 for i, extent in enumerate(self._extents)}
+        """Triton compiles for each pointer's alignment."""
+        mask = compat.specialized_alignment() - 1
+        offsets = {f"_p{i}": extent.start & mask for i, extent in enumerate(self._extents)}
         aligned = " | ".join(address for address, offset in offsets.items() if not offset) or 0
+        others = (f"{address} & {mask} == {at}" for address, at in offsets.items() if at)
 
-        return [f"not ({aligned}) & 15", *(f"{p} & 15 == {at}" for p, at in offsets.items() if at)]
+        return [f"not ({aligned}) & {mask}", *others]
 
     def _argument(self, value: Any) -> str:
         if value is recording.STREAM:
