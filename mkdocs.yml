@@ -54,6 +54,7 @@ nav:
       - reports/t3_rms_norm_gated.md
       - reports/t4_mla_rope_cache.md
       - reports/fp8_experts_and_int4.md
+      - reports/more_formats.md
       - reports/casts.md
       - reports/results.md
       - reports/contest.md

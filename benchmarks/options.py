@@ -26,6 +26,7 @@ TASKS = list(dict.fromkeys([*LABELS.values(), *_FOUND]))
 _SHARED_TESTS = {
     **dict.fromkeys(("fp8_grouped_gemm", "fp8_moe"), "fp8_experts"),
     **dict.fromkeys(("int4_linear", "int4_moe"), "int4_gemm"),
+    **dict.fromkeys(("fp8_channel", "w4a8"), "generic"),
 }
 
 

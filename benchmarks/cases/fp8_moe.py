@@ -1,6 +1,7 @@
 """A block-FP8 expert layer. Every side starts from the same bf16 tokens, ids and weights."""
 
 import dataclasses
+from typing import ClassVar
 
 import torch
 
@@ -16,7 +17,9 @@ from ntops_quant import reference
 class Fp8Moe(Routed):
     op = "fp8_moe"
     arithmetic = "fp8"
-    untimed = (("flashinfer_cutlass", "under expert parallelism"),)
+    untimed: ClassVar[tuple[tuple[str, str], ...]] = (
+        ("flashinfer_cutlass", "under expert parallelism"),
+    )
 
     # A 16-bit rounding can move an intermediate FP8 code by a step, which costs up to 0.02 in norm.
     atol = 2**-2

@@ -154,7 +154,7 @@ _T1_SIZES = (
     ((1, 3, 5, 7), 256, 256),
 )
 CASES = (
-    *(T1(*sizes, dtype=dtype) for dtype in _DTYPES for sizes in _T1_SIZES),
+    *(T1(counts, n, k, dtype) for dtype in _DTYPES for counts, n, k in _T1_SIZES),
     *(T2(m, 4096, 4096, fmt=fmt) for fmt in ("e4m3", "e5m2") for m in (1, 16, 128)),
     *(T3(*shape) for shape in ((64, 128), (128, 512), (16, 4096))),
     *(

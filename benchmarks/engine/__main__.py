@@ -20,7 +20,7 @@ from benchmarks.harness.worker import Worker, WorkerError
 SIDES = "stock", "ours"
 
 _OURS = {"list_tiles", "sum_splits", "sum_gated_splits", "sort_count", "sort_scan", "sort_place"}
-_OURS = _OURS.union(*(model.kernels for model in MODELS.values()))
+_OURS = _OURS.union({"fp8_quant_per_group"}, *(model.kernels for model in MODELS.values()))
 
 
 def main() -> int:

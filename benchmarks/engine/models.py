@@ -19,6 +19,26 @@ FP8 = {
     "weight_block_size": [128, 128],
 }
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+_UNQUANTIZED = ["lm_head", *(f"model.layers.{i}.mlp.gate" for i in range(48))]
+_NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": _UNQUANTIZED}
+_FP8_CHANNEL = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "ignore": _UNQUANTIZED,
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {"num_bits": 8, "type": "float", "strategy": "channel", "dynamic": False},
+            "input_activations": {
+                "num_bits": 8,
+                "type": "float",
+                "strategy": "token",
+                "dynamic": True,
+            },
+        }
+    },
+}
+_GLOBAL_SCALE = 2**-12  # One for all of NVFP4, since stock vLLM gives fused parts the same.
 _DEEPSEEK_ROPE = {
     "rope_type": "yarn",
     "rope_theta": 10000.0,
@@ -61,7 +81,7 @@ class Model(NamedTuple):
         A last bit that differs can move an FP8 activation by a whole step, which stock's decode
         and prefill hardly show where they run the same kernels.
         """
-        return 0.03 if "fp8_block_gemm" in self.kernels else 0.02
+        return 0.03 if any(name.startswith("fp8_") for name in self.kernels) else 0.02
 
     def write_config(self, folder: Path) -> None:
         import transformers
@@ -100,6 +120,17 @@ MODELS = {
         (*_FP8_KERNELS, *_FP8_EXPERTS),
         gigabytes=11,
         cache_bytes=3 << 30,
+        expert_copies=4,
+        rounds=5,
+        decoded=48,
+    ),
+    "Qwen3-30B-A3B-FP8-channel": Model(
+        "Qwen3Moe",
+        _QWEN3_30B | {"num_hidden_layers": 48},
+        _FP8_CHANNEL,
+        _FP8_EXPERTS,
+        gigabytes=10,
+        cache_bytes=3 << 29,
         expert_copies=4,
         rounds=5,
         decoded=48,
@@ -145,6 +176,17 @@ MODELS = {
         gigabytes=19,
         cache_bytes=3 << 29,
     ),
+    # Weights that are packed in place cannot be shared.
+    "Qwen3-30B-A3B-NVFP4": Model(
+        "Qwen3Moe",
+        _QWEN3_30B | {"num_hidden_layers": 48},
+        _NVFP4,
+        ("nvfp4_grouped_gemm", "sort_routes", "sum_routes"),
+        gigabytes=21,
+        cache_bytes=3 << 29,
+        rounds=5,
+        decoded=48,
+    ),
     # Whole layers, all of the dense kind.
     "DeepSeek-V3": Model(
         "DeepseekV3",
@@ -178,10 +220,16 @@ def fill(model: torch.nn.Module, layers: int | None = None) -> None:
     With `layers`, what each adds to the residual shrinks by `sqrt(2 * layers)`, as in GPT-2.
     Otherwise a deep model blows rounding errors up, and sends all tokens to the same experts.
     """
+    named = dict(model.named_parameters())
+
     for name, parameter in _distinct(model):
         torch.manual_seed(zlib.crc32(name.encode()))
         damped = any(part in name for part in _WRITE_THE_RESIDUAL)
         gain = (2 * layers) ** -0.5 if layers and damped else 1
+
+        # A channel's scale does not show how long its row is.
+        if name.endswith("weight_scale") and parameter.ndim > 1 and parameter.shape[-1] == 1:
+            gain /= math.sqrt(named[name.removesuffix("_scale")].shape[-1])
 
         # Whole tensors of experts would take gigabytes of scratch.
         for part in parameter.data.chunk(16) if parameter.ndim else ():
@@ -219,6 +267,16 @@ def _values(name: str, like: torch.Tensor, gain: float) -> torch.Tensor:
         return torch.randint_like(like, 256)
 
     noise = torch.randn(like.shape, device=like.device)
+
+    if name.endswith(("weight_scale_2", "input_scale")):
+        return torch.full_like(like, _GLOBAL_SCALE if name.endswith("2") else 0.01)
+
+    # NVFP4's scales, each for 16 columns, and FP8's by channel.
+    if name.endswith("weight_scale"):
+        nvfp4 = like.dtype == torch.float8_e4m3fn
+        size = 3 * math.sqrt(16 * width) * _GLOBAL_SCALE if nvfp4 else 64
+
+        return gain * (1 + noise.tanh() / 2) / size
 
     if like.dtype == torch.float8_e4m3fn:
         return (noise * 64).clamp(-448, 448)

@@ -79,6 +79,9 @@ class Case(abc.ABC):
     atol: ClassVar[float] = 2**-12
     l2: ClassVar[float] = math.inf  # A bound on the relative error in norm, where `atol` is wide.
 
+    # Rivals round in their own ways, so they are held only to this relative error in norm.
+    rival_error: ClassVar[float] = 0.04
+
     headline: bool = True  # The others show that the tile rules hold between and beyond these.
 
     @property

@@ -20,9 +20,6 @@ _REPLAY_SECONDS, _BYTES_PER_SECOND, _FLOPS_PER_SECOND = 2e-3, 3e12, 1e15
 # From so many operations on, a case is a prefill's, and is timed under sustained load.
 _LARGE_FLOPS = 2e11
 
-# Rivals round in their own ways, so they are held only to this relative error in norm.
-_RIVAL_ERROR = 0.04
-
 
 class WrongResultError(Exception):
     pass
@@ -78,7 +75,7 @@ class Measurement:
         prepare = self._case.rivals()[name].prepare
         error = _error(_result(prepare, self._case, timing.DEVICE), self._expected)
 
-        if not error <= _RIVAL_ERROR:
+        if not error <= self._case.rival_error:
             raise WrongResultError(f"its relative error is {error:.2g}")
 
         self._enter(name, prepare, error)

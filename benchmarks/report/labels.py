@@ -85,6 +85,8 @@ def layers(row: Row) -> str:
     rank = say("TP8, no all-reduce", "TP8，不含 all-reduce")
     kind = {
         "gpt-oss-20b": "MXFP4 MoE",
+        "Qwen3-30B-A3B-NVFP4": "NVFP4 MoE",
+        "Qwen3-30B-A3B-FP8-channel": shared,
         "DeepSeek-V3": say("FP8 dense, no experts", "FP8 稠密层，不含专家"),
         "DeepSeek-V3-rank": f"{shared}; {rank}",
         **dict.fromkeys(("Qwen3-30B-A3B", "Qwen3-Next", "Qwen3-Next-short"), shared),

@@ -19,6 +19,7 @@ from benchmarks.harness.worker import Worker
 from benchmarks.report import summaries
 from ntops_quant import reference
 from ntops_quant.integrations.vllm import BY_DEFAULT, words
+from ntops_quant.reference.weights import Fp8, Nvfp4
 
 
 @pytest.fixture
@@ -163,7 +164,7 @@ def test_a_model_is_handed_over_while_a_slower_one_is_stopped(tmp_path, monkeypa
     assert events == [(7, signal.SIGSTOP), "fast", (7, signal.SIGCONT), "slow"]
 
 
-@pytest.mark.parametrize(("gigabytes", "sizes"), [(10, [1] * 7), (80, [3, 2, 2]), (500, [7])])
+@pytest.mark.parametrize(("gigabytes", "sizes"), [(10, [1] * 9), (80, [4, 2, 2, 1]), (500, [9])])
 def test_models_start_together_as_far_as_they_fit(gigabytes, sizes):
     batches = engine._batches(models.MODELS, gigabytes)
 
@@ -217,6 +218,27 @@ def test_what_a_deep_model_adds_to_the_residual_is_small():
     sizes = [layer(torch.randn(50, 400)).std().item() for layer in model.values()]
 
     assert sizes == pytest.approx([1, 0.1], rel=0.1)
+
+
+@pytest.mark.parametrize("scales", ["nvfp4", "channel"])
+def test_scaled_weights_keep_the_size_of_their_input(scales):
+    fp8, layer = torch.float8_e4m3fn, torch.nn.Module()
+    tensors = {
+        "nvfp4": {
+            "weight": torch.empty(64, 256, dtype=torch.uint8),
+            "weight_scale": torch.empty(64, 32, dtype=fp8),
+            "weight_scale_2": torch.empty(1),
+        },
+        "channel": {"weight": torch.empty(64, 512, dtype=fp8), "weight_scale": torch.empty(64, 1)},
+    }[scales]
+
+    for name, tensor in tensors.items():
+        setattr(layer, name, torch.nn.Parameter(tensor, False))
+
+    models.fill(layer)
+    weight = Nvfp4(*tensors.values()) if scales == "nvfp4" else Fp8(*tensors.values(), (1, -1))
+
+    assert reference.linear(torch.randn(50, 512), weight).std().item() == pytest.approx(1, abs=0.15)
 
 
 def test_weights_follow_from_their_names():

@@ -4,6 +4,7 @@ import site
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -95,17 +96,12 @@ def test_without_a_gpu_it_checks_offline_and_labels_the_committed_results(tmp_pa
     ("arguments", "message"),
     [
         (["--task", "t9"], "expected t1, t2"),
-        (["--update-reports"], "Only a run on a GPU"),
-        (["--gpu", "99"], "--gpu must be the index of a GPU"),
         (["--output", "/proc/nothing/here"], "expected a folder that can be written"),
         (["--output", __file__], "Not a directory"),
         (["--timeout", "nan"], "expected a positive number"),
         (["--jobs", "0"], "expected a count from 1 on"),
         (["--contest", "--task", "int4"], "expected t1 to t4 with --contest"),
-        (["--contest"], "--contest needs a GPU"),
         (["--tune", "5"], "--tune needs --contest"),
-        (["--case", "fp8_linear 7x*"], "--case must match a chosen case"),
-        (["--without", "humm"], "--without must name one of the rivals"),
     ],
 )
 def test_bad_command_lines(arguments, message):
@@ -114,6 +110,25 @@ def test_bad_command_lines(arguments, message):
     assert done.returncode != 0
     assert message in done.stderr
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--update-reports"], "Only a run on a GPU"),
+        (["--gpu", "99"], "--gpu must be the index of a GPU"),
+        (["--contest"], "--contest needs a GPU"),
+        (["--case", "fp8_linear 7x*"], "--case must match a chosen case"),
+        (["--without", "humm"], "--without must name one of the rivals"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_before_any_work(arguments, message, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    with mock.patch.dict(os.environ), pytest.raises(SystemExit, match=message) as stop:
+        evaluate.main(arguments)
+
+    assert (capsys.readouterr().out, str(stop.value).count("\n")) == ("", 0)
 
 
 def test_a_wrong_result_fails_the_run(monkeypatch, tmp_path, capsys):

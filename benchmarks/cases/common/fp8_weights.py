@@ -1,4 +1,4 @@
-"""Random FP8 expert weights in blocks of 128 x 128, which every side reads as they are."""
+"""Random FP8 expert weights, by block or by channel, which every side reads as they are."""
 
 from typing import Any, NamedTuple
 
@@ -19,7 +19,9 @@ class Projection(NamedTuple):
 
 
 @cached(2)
-def projection(experts: int, n: int, k: int, device: torch.device) -> Projection:
+def projection(
+    experts: int, n: int, k: int, device: torch.device, by_channel: bool = False
+) -> Projection:
     """All input sets share it: it is many times the L2 cache, and they choose other experts."""
     options: dict[str, Any] = {"device": device, "generator": own_generator(k, device)}
     codes = torch.empty((experts, n, k), dtype=torch.float8_e4m3fn, device=device)
@@ -27,7 +29,9 @@ def projection(experts: int, n: int, k: int, device: torch.device) -> Projection
     for some in codes.split(32):
         some.copy_(torch.randn(some.shape, dtype=torch.bfloat16, **options))
 
-    return Projection(codes, (torch.rand(experts, n // 128, k // 128, **options) + 0.5) / k**0.5)
+    blocks = (n, 1) if by_channel else (n // 128, k // 128)
+
+    return Projection(codes, (torch.rand(experts, *blocks, **options) + 0.5) / k**0.5)
 
 
 def tma_aligned(scales: torch.Tensor) -> torch.Tensor:

@@ -40,6 +40,14 @@ class Gemm(NamedTuple):
 
         return dict(zip(names, tables, strict=True), valid_shape_m=ids.numel())
 
+    def process(self, x: torch.Tensor, **activation: str) -> tuple[torch.Tensor, Any]:
+        """Return `x` after any activation and any cast, and that cast's scales."""
+        from humming.forward import may_process_input
+
+        x, by_group, by_token = may_process_input(self.config, x, **activation)
+
+        return x, by_token if by_group is None else by_group
+
     def __call__(self, x: torch.Tensor, **routing: Any) -> torch.Tensor:
         from humming.forward import humming_forward
 
@@ -47,10 +55,15 @@ class Gemm(NamedTuple):
 
 
 class Humming:
-    """Packs `weight`, of one matrix or of experts, `weight_scale` and any `bias`, as vLLM does."""
+    """Packs `weight`, of one matrix or of experts, `weight_scale` and any `bias`, as vLLM does.
 
-    def __init__(self, description: dict[str, Any], **tensors: torch.Tensor) -> None:
-        from humming import schema, transform, tune
+    With a `group`, the inputs are cast to FP8 in groups of that size, or by token if it is 0.
+    """
+
+    def __init__(
+        self, description: dict[str, Any], group: int | None = None, **tensors: torch.Tensor
+    ) -> None:
+        from humming import dtypes, schema, transform, tune
 
         weight, dtype = tensors["weight"], torch.bfloat16
         experts, n = len(weight) if weight.ndim == 3 else None, weight.shape[-2]
@@ -62,7 +75,16 @@ class Humming:
         }
         checkpoint = schema.BaseWeightSchema.from_config(description)
         weights, tensors = checkpoint.convert_humming(tensors, [n], [k], dtype, experts)
-        inputs, _ = schema.HummingInputSchema().convert_humming(tensors, [n], [k], dtype, experts)
+        cast = schema.HummingInputSchema()
+
+        if group is not None:
+            cast = schema.HummingInputSchema(
+                a_dtype=dtypes.float8e4m3,
+                input_scale_group_size=group,
+                input_scale_dtype=dtypes.float32,
+            )
+
+        inputs, _ = cast.convert_humming(tensors, [n], [k], dtype, experts)
         self._config, self._tensors = transform.prepare_and_transform_humming_tensors(
             *(tensors, n, k, weights, inputs, experts),
             pad_n_to_multiple=256,
@@ -96,11 +118,13 @@ def layer(
     ids: torch.Tensor,
     weights: torch.Tensor,
 ) -> torch.Tensor:
-    from humming.forward import may_process_input
     from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
 
     first = up.route(ids)
     second = first if down.block_rows == up.block_rows else down.route(ids)
-    h = may_process_input(down.config, up(x, top_k=ids.shape[1], **first), **activation)[0]
+    a, scale = up.process(x)
+    h = up(a, input_scale=scale, top_k=ids.shape[1], **first)
+    a, scale = down.process(h, **activation)
+    routes = down(a, input_scale=scale, top_k=1, **second)
 
-    return moe_fused_mul_sum(down(h, top_k=1, **second).view(*ids.shape, -1), weights)
+    return moe_fused_mul_sum(routes.view(*ids.shape, -1), weights)

@@ -35,6 +35,9 @@ class Projection:
 
     @functools.cached_property
     def humming(self) -> Humming:
+        return self.for_humming(None)
+
+    def for_humming(self, input_group: int | None) -> Humming:
         description = {
             "quant_method": "humming",
             "dtype": "int4",
@@ -42,7 +45,7 @@ class Projection:
             "has_zero_point": False,
         }
 
-        return Humming(description, weight=self.words, weight_scale=self.scales)
+        return Humming(description, input_group, weight=self.words, weight_scale=self.scales)
 
     @functools.cached_property
     def machete(self) -> tuple[torch.Tensor, torch.Tensor]:

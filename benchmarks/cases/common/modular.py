@@ -3,6 +3,7 @@
 That kernel's last copy is left out, and so is its workspace, which is never freed.
 """
 
+import functools
 import importlib
 from typing import Any
 
@@ -56,6 +57,11 @@ def _layer(case: Routed, kind: Any, inputs: Inputs, scaling: dict[str, Any]) -> 
     )
     quant = config.fp8_w8a8_moe_quant_config(s1, s2, **scaling)
     experts = kind(layer, quant)
+
+    # An engine keeps CUTLASS's scratch from call to call.
+    if hasattr(experts, "_get_permute_scratch"):
+        experts._get_permute_scratch = functools.cache(experts._get_permute_scratch)
+
     sizes = case.tokens, 2 * case.inner, case.hidden, case.top, case.experts, case.experts
     shapes = experts.workspace_shapes(*sizes, None, MoEActivation.SILU)
 

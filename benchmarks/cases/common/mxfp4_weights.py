@@ -26,6 +26,10 @@ class Projection:
         self.bias = torch.randn(experts, n, dtype=torch.bfloat16, **options)
 
     @property
+    def nbytes(self) -> int:
+        return self.blocks.nbytes + self.scales.nbytes
+
+    @property
     def checkpoint(self) -> tuple[torch.Tensor, torch.Tensor]:
         return self.blocks, self.scales
 
@@ -39,11 +43,16 @@ class Projection:
 
     @functools.cached_property
     def humming(self) -> Humming:
-        return Humming(_FOR_HUMMING, weight=self.blocks, weight_scale=self.scales)
+        return self.for_humming(None)
+
+    def for_humming(self, input_group: int | None) -> Humming:
+        return Humming(_FOR_HUMMING, input_group, weight=self.blocks, weight_scale=self.scales)
 
     @functools.cached_property
     def biased_humming(self) -> Humming:
-        return Humming(_FOR_HUMMING, weight=self.blocks, weight_scale=self.scales, bias=self.bias)
+        tensors = {"weight": self.blocks, "weight_scale": self.scales, "bias": self.bias}
+
+        return Humming(_FOR_HUMMING, None, **tensors)
 
     def padded(self, n: int, k: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Return the blocks, scales and bias, filled with zeros up to `n` x `k`."""
