@@ -10,6 +10,7 @@ from benchmarks import results
 from benchmarks.harness import float64, timing
 from benchmarks.harness.ablations import ABLATIONS
 from benchmarks.harness.case import Case, Inputs, Run, Tensors
+from ntops_quant.runtime import fallbacks
 
 _L2_FILLS = 4  # The input sets together are this many times the L2 cache...
 _MOST_SETS = 128  # ...unless it takes more than this many.
@@ -122,6 +123,7 @@ class Measurement:
             "cold": self._spaced and self._bytes * len(self._sets) >= 2 * timing.l2_bytes(),
             "sustained_ms": timing.SUSTAINED_MS * sustained,
             "untimed": dict(case.untimed),
+            "fallbacks": list(fallbacks.reported),
         } | ({} if self._spaced else {"protocol": case.protocol._asdict()})
 
     def ablated(self, name: str) -> float:

@@ -17,7 +17,7 @@ from benchmarks.harness.ablations import replaced
 from benchmarks.harness.case import Case, Protocol
 from benchmarks.harness.worker import Worker, WorkerError
 from ntops_quant import tuning
-from ntops_quant.runtime import mode
+from ntops_quant.runtime import fallbacks, mode
 from ntops_quant.tuning import stored
 
 _WATCHDOG = 120  # Seconds.
@@ -186,6 +186,8 @@ def _taking(case: Case, tiles: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def _check(cases: Sequence[Case], tiles: Any) -> str | None:
+    fallbacks.reported.clear()
+
     try:
         for case in cases:
             with _taking(case, tiles):
@@ -197,7 +199,8 @@ def _check(cases: Sequence[Case], tiles: Any) -> str | None:
     finally:
         torch.cuda.empty_cache()
 
-    return None
+    # If the compiler refused these tiles, a plainer kernel has run in their place.
+    return fallbacks.reported[0][:120] if fallbacks.reported else None
 
 
 def _time(cases: Sequence[Case], candidates: Sequence[Any]) -> dict[Any, float]:

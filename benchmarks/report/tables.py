@@ -81,7 +81,11 @@ def conditions(run: Results) -> str:
         for name, reason in run.get("missing_ceilings", {}).items()
     )
 
-    return summaries.software(run) + f" Ceilings: {ceilings}." * bool(ceilings) + missing
+    rows = run["rows"] + run["sweep"]
+    slower = dict.fromkeys(f" {reason}" for row in rows for reason in row.get("fallbacks", ()))
+    ceilings = f" Ceilings: {ceilings}." * bool(ceilings)
+
+    return summaries.software(run) + ceilings + missing + "".join(slower)
 
 
 def figure(run: Results, name: str, link: str = "") -> str:

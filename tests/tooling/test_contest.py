@@ -12,6 +12,7 @@ from benchmarks import contest, results
 from benchmarks.harness import float64, machine, measure, tuner
 from benchmarks.harness.case import Protocol
 from ntops_quant import reference, runtime, tuning
+from ntops_quant.runtime import fallbacks
 from ntops_quant.tuning import stored
 from tests import support
 from tests.tooling import pretend
@@ -256,6 +257,19 @@ def test_an_unknown_chip_is_tuned_first_to_tiles_that_are_right(tunable, tmp_pat
         from benchmarks.report.contest import scores
 
         assert "tuned first: 2 / 2 cases" in scores(suites)
+
+
+def test_tiles_that_the_compiler_refuses_do_not_win(tunable, tmp_path, monkeypatch):
+    def refuse():
+        if tuning.fp8_block_gemm().block_n > 64:
+            fallbacks.report_fallback("It runs with one stage.")
+
+    spend = tunable.spend
+    monkeypatch.setattr(fallbacks, "reported", [])
+    monkeypatch.setattr(tunable, "spend", lambda us: refuse() or spend(us))
+
+    assert run(tmp_path, "--contest") == 0
+    assert results.load_all(tmp_path, "contest")[0]["tuning"]["winners"] == {}
 
 
 def test_tuning_ends_with_its_time(tunable, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ import torch
 
 from benchmarks import evaluate, options, results
 from benchmarks.harness import ablations, machine, timing
+from ntops_quant.runtime import fallbacks
 from tests.tooling import pretend
 
 
@@ -101,6 +102,15 @@ def test_each_turn_first_reads_more_than_l2_holds(gpu, monkeypatch):
     graph.replay_us()
 
     assert reads == [(2 * torch.cuda.get_device_properties(0).L2_cache_size, start)]
+
+
+def test_a_kernel_that_took_a_slower_way_is_named(gpu, tmp_path, monkeypatch):
+    from benchmarks.report import tables
+
+    monkeypatch.setattr(fallbacks, "reported", ["`toy` runs with one stage."])
+    run(tmp_path)
+
+    assert tables.conditions(results.load_all(tmp_path)[0]).count("with one stage") == 1
 
 
 def test_a_graph_that_replays_nothing_is_not_timed(gpu, tmp_path):
