@@ -3,6 +3,7 @@
 import collections
 import json
 import math
+import re
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -223,6 +224,10 @@ def fill(model: torch.nn.Module, layers: int | None = None) -> None:
     named = dict(model.named_parameters())
 
     for name, parameter in _distinct(model):
+        # These belong to a quantized KV cache, which no model here has.
+        if re.search(r"\.[qkv]_(scale|zero_point)$", name):
+            continue
+
         torch.manual_seed(zlib.crc32(name.encode()))
         damped = any(part in name for part in _WRITE_THE_RESIDUAL)
         gain = (2 * layers) ** -0.5 if layers and damped else 1
