@@ -1,9 +1,11 @@
-"""Has Triton work out each type once. Its interpreter spends half of its time on them otherwise."""
+"""Has each of Triton's types worked out once, and each kernel disassembled once."""
 
 import operator
 
 import triton.language as tl
 from triton.runtime import interpreter
+
+from ntops_quant.runtime.compiler import offline
 
 
 def remembered(function, key):
@@ -42,3 +44,4 @@ def install():
 
     tl.block_type.__init__, tl.tensor.__init__ = block_type, tensor
     interpreter._get_np_dtype = remembered(interpreter._get_np_dtype, lambda t: t.scalar.name)
+    offline.machine_code = remembered(offline.machine_code, lambda kernel: kernel.asm["cubin"])

@@ -60,13 +60,15 @@ def assert_fits(call, gpu):
 
 
 def calls_and_gpus():
-    """NVIDIA's other GPUs share one source, so on the other Tritons they take the calls in turn."""
-    alike = [gpu for gpu in GPUS if gpu not in ("sm_90", "gfx942")]
+    """On the newer Tritons, Hopper takes every call, and the other GPUs take them in turn."""
+    others = [gpu for gpu in GPUS if gpu != "sm_90"]
 
     for (i, name), gpu in itertools.product(enumerate(CALLS), GPUS):
-        chosen = gpu not in alike or gpu == alike[i % len(alike)]
+        chosen = gpu in ("sm_90", others[i % len(others)])
 
-        yield pytest.param(name, gpu, marks=[pytest.mark.every_triton] * chosen)
+        # These get a larger layer in a test of its own.
+        if name != "experts" or gpu not in LEAST_MEMORY:
+            yield pytest.param(name, gpu, marks=[pytest.mark.every_triton] * chosen)
 
 
 @pytest.mark.parametrize(("name", "gpu"), list(calls_and_gpus()))
