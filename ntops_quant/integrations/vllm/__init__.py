@@ -32,6 +32,13 @@ BY_DEFAULT = {
     "INT4 experts": True,
     "INT4 linear layers": False,
     "MXFP4 experts beyond gpt-oss": False,
+    "NVFP4 experts": False,
+    "NVFP4 linear layers": False,
+    "FP8 experts by channel or tensor": False,
+    "FP8 linear layers by channel or tensor": False,
+    "FP8 linear layers with 16-bit inputs": False,
+    "INT4 experts with FP8 inputs": False,
+    "INT4 linear layers with FP8 inputs": False,
 }
 
 # Each operator's module, and the hooks that it needs beyond what it imports. An override of a
@@ -42,6 +49,8 @@ OPERATORS = {
     "int4_moe": (*_EXPERTS, f"{_LAYERS}.quantization.auto_gptq:AutoGPTQMoEMethod"),
     "int4_linear": (*_LINEAR, f"{_LAYERS}.quantization.auto_gptq:AutoGPTQLinearMethod"),
     "fp8_linear": (*_LINEAR, f"{_LAYERS}.quantization.fp8:Fp8LinearMethod"),
+    "nvfp4_moe": (*_EXPERTS, f"{_LAYERS}.quantization.modelopt:ModelOptNvFp4FusedMoE"),
+    "nvfp4_linear": (*_LINEAR, f"{_LAYERS}.quantization.modelopt:ModelOptLinearMethod"),
     "fp8_quant_per_group": ("cast", f"{_LAYERS}.fused_moe.utils:per_token_group_quant_fp8"),
     "rms_norm_gated": (
         "norm",

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe import routed_experts
+from vllm.model_executor.utils import replace_parameter
 
 import ntops_quant
 from ntops_quant.integrations.vllm import methods, packed
@@ -82,6 +83,16 @@ class Experts(methods.Method):
             )
 
         super().process_weights_after_loading(layer)
+
+    def quantize(self, layer: Any) -> None:
+        super(methods.Method, self).process_weights_after_loading(layer)  # type: ignore[misc]
+
+    def _setup_kernel(self, layer: Any, *tensors: torch.Tensor, **_: Any) -> None:
+        """An online method hands its backend both projections' codes, and then their scales."""
+        names = (prefix + name for name in self._source.names for prefix in self.prefixes)
+
+        for name, tensor in zip(names, tensors, strict=True):
+            replace_parameter(layer, name, tensor)
 
     def trial(self, layer: Any, device: torch.device) -> tuple[Any, Callable[[int], Any], int]:
         moe, most = self.moe, self.moe.max_num_tokens * self.moe.dp_size

@@ -1,5 +1,6 @@
 """Quantized linear layers, of every format."""
 
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -52,6 +53,15 @@ class Linear(methods.Method):
             self._stock.process_weights_after_loading(layer)
         else:
             super().process_weights_after_loading(layer)
+
+    def quantize(self, layer: Any) -> None:
+        idle = dict.fromkeys(("process_weights_after_loading", "input_quant_key"), lambda *_: None)
+        self._stock.fp8_linear = types.SimpleNamespace(**idle)
+        self._stock.process_weights_after_loading(layer)
+
+        # It transposes the codes for its kernels, unless they are in blocks.
+        if self._source.derive:
+            layer.weight.data = layer.weight.data.T
 
     def trial(self, layer: Any, device: torch.device) -> tuple[Any, Callable[[int], Any], int]:
         shape = self._packed[0].shape

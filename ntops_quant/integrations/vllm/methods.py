@@ -56,7 +56,18 @@ class Method:
         """Return what else chooses the kernels, a call for so many tokens, and the most tokens."""
         raise NotImplementedError
 
+    def quantize(self, layer: Any) -> None:
+        """Have vLLM's online method quantize the layer, and leave it like a loaded checkpoint."""
+        raise NotImplementedError
+
     def process_weights_after_loading(self, layer: Any) -> None:
+        if self._source.online:
+            # vLLM calls an online method as each layer arrives, and once more for the model.
+            if getattr(layer, "_already_called_process_weights_after_loading", False):
+                return
+
+            self.quantize(layer)
+
         for weight in self._packed:
             weight.pack(layer)
 

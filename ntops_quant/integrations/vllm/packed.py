@@ -35,7 +35,7 @@ class Packed:
         given = self._viewed(stored, torch.int32)
 
         if self._source.derive:
-            given[-1] = self._source.derive(given[-1]).contiguous()
+            given[-1] = self._source.derive(given[-1], given[0], layer).contiguous()
 
         tensors = self._accept(self._format.pack(self._source.spec, *given))
         others = (f"{self._stored[0]}_part{i}" for i in range(len(self._replaced), len(tensors)))

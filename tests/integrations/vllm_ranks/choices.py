@@ -15,8 +15,8 @@ from ntops_quant import runtime
 from ntops_quant.integrations import vllm as plugin
 from ntops_quant.integrations.vllm import cast, layers, methods
 from tests.integrations.vllm_ranks import host
+from tests.integrations.vllm_ranks.checkpoints import compressed
 from tests.integrations.vllm_ranks.fixtures import DEEPSEEK, GPT_OSS, finish
-from tests.integrations.vllm_ranks.formats import compressed
 from tests.support import randn
 
 

@@ -70,9 +70,13 @@ def backends(monkeypatch):
     for backend in (MarlinExpertsBase, TritonWNA16Experts):
         monkeypatch.setattr(backend, "_supports_current_device", staticmethod(lambda: True))
 
+    monkeypatch.setattr(kernels, "prefers_humming", lambda _: True)
+
     for name, choices in vars(kernels).items():
         if name.startswith("_POSSIBLE_"):
             monkeypatch.setitem(choices, host.Host._enum, [StockKernel])
+
+    monkeypatch.setattr(kernels, "MarlinNvFp4LinearKernel", StockKernel)
 
 
 @pytest.fixture(autouse=True)
