@@ -258,7 +258,7 @@ def test_auto_round(layout, packing, load):
 def test_chosen_scales_lose_less_than_the_plain_rule(zero_points):
     plain = torch.nn.Linear(128, 64, device=DEVICE, dtype=BF16)
     weight = plain.weight.data.normal_()
-    weight[0] = 0
+    weight[0], weight[1], weight[2] = 0, 3, weight[2].abs() * 1e-20
     ours = nn.Int4Linear.from_linear(plain, 64, zero_points).weight
     got = models.unpacked(ours, True).matrix(..., torch.float32)
     usual = reference.int4_dequant(
@@ -266,6 +266,7 @@ def test_chosen_scales_lose_less_than_the_plain_rule(zero_points):
     )
 
     assert (ours.zeros is not None) == zero_points and not got[0].any()
+    assert max(distance(got[row], weight[row].double()) for row in (1, 2)) < 0.2
     assert distance(got, weight) < (0.89 if zero_points else 0.92) * distance(usual.float(), weight)
 
 

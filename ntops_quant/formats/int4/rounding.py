@@ -3,7 +3,7 @@
 import torch
 
 # The trial scales, relative to the one that just spans a group.
-_FACTORS = [1 + step / 80 for step in range(-12, 8)]
+_FACTORS = [1 + step / 40 for step in range(-5, 3)]
 
 _AT_ONCE = 1 << 18  # The trials of so many weights stay in a CPU's cache.
 
@@ -27,24 +27,28 @@ def _search(groups: torch.Tensor, zero_points: bool) -> tuple[torch.Tensor, ...]
     # An error in a large weight costs a model more than one in a small weight.
     importance = x.square() + x.square().mean(1, True)
 
-    def rounded(scale: torch.Tensor, zero: torch.Tensor) -> torch.Tensor:
-        return (x / scale).round_().add_(zero).clamp_(0, 15)
+    def steps(scale: torch.Tensor, zero: torch.Tensor) -> torch.Tensor:
+        return (x / scale).round_().add_(zero).clamp_(0, 15).sub_(zero)
 
-    # The codes are rounded against the scales as they are stored.
-    scales = torch.stack([(span * factor).to(groups.dtype).float() for factor in _FACTORS])
-    scales = scales.masked_fill(scales == 0, 2**-24)
-    zeros, errors = torch.full_like(scales, 8), []
+    def stored(scale: torch.Tensor) -> torch.Tensor:
+        scale = scale.to(groups.dtype).float()
 
-    # Each scale is tried with the two zero points that centre the group best.
-    if zero_points:
-        below = (7.5 - (high + low) / 2 / scales).floor()
-        scales, zeros = torch.cat([scales, scales]), torch.cat([below, below + 1]).clamp(0, 15)
+        return scale.masked_fill_(scale == 0, 2**-24)
 
-    for scale, zero in zip(scales, zeros, strict=True):
-        error = rounded(scale, zero).sub_(zero).mul_(scale).sub_(x)
-        errors.append(error.square_().mul_(importance).sum(1, True))
+    trials = []
 
-    best = torch.stack(errors).argmin(0, True)
-    scale, zero = scales.gather(0, best)[0], zeros.gather(0, best)[0]
+    # A trial's codes give a better scale by least squares, which then gives the final codes.
+    for factor in _FACTORS:
+        scale = (span * factor).masked_fill_(span == 0, 2**-24)
+        centred = (7.5 - (high + low) / 2 / scale).round().clamp(0, 15)
+        zero = centred if zero_points else torch.full_like(scale, 8)
+        weighted = importance * (codes := steps(scale, zero))
+        fit = (weighted * x).sum(1, True) / (weighted * codes).sum(1, True)
+        scale = stored(torch.where(fit.isfinite() & (fit != 0), fit, scale))
+        error = steps(scale, zero).mul_(scale).sub_(x).square_().mul_(importance).sum(1, True)
+        trials.append(torch.stack([error, scale, zero]))
 
-    return rounded(scale, zero).byte(), scale.to(groups.dtype), zero.byte()
+    stacked = torch.stack(trials)
+    _, scale, zero = stacked.take_along_dim(stacked[:, :1].argmin(0, True), 0)[0]
+
+    return (steps(scale, zero) + zero).byte(), scale.to(groups.dtype), zero.byte()
