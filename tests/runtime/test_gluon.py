@@ -117,7 +117,7 @@ FAULTS = {
     "a wrong index of a stored half": ("stored in halves", r"i \* width", "0"),
     "a wrong index of a gathered row": (
         "narrow layer",
-        r"(ninetoothed_a_rows_pointer) \+",
+        r"(_rows_pointer) \+",
         r"\1 + 1 +",
     ),
     "a wrong index of a slot": ("dense", r"(left_parts.index\(nq_stage \* 2 \+) 1", r"\1 0"),
