@@ -135,9 +135,10 @@ MODELS = {
         expert_copies=4,
         rounds=5,
         decoded=48,
+        operators="all,fp8_moe,fp8_linear",
     ),
-    # Only the experts are INT4. Stock vLLM runs them without Marlin, which a driver must compile
-    # for minutes. That is not its fastest way, so we do not time it.
+    # Only the experts are INT4. Stock vLLM is made to run them on its Triton kernel, which starts
+    # quickly. That is not its fastest way, so we do not time it.
     "Qwen3-30B-A3B-INT4": Model(
         "Qwen3Moe",
         _QWEN3_30B | {"num_hidden_layers": 8},
@@ -187,6 +188,7 @@ MODELS = {
         cache_bytes=3 << 29,
         rounds=5,
         decoded=48,
+        operators="all,nvfp4_moe,nvfp4_linear",
     ),
     # Whole layers, all of the dense kind.
     "DeepSeek-V3": Model(
