@@ -39,6 +39,10 @@ BY_DEFAULT = {
     "FP8 linear layers with 16-bit inputs": False,
     "INT4 experts with FP8 inputs": False,
     "INT4 linear layers with FP8 inputs": False,
+    # Traits that experts of any format may have.
+    "all-to-all kernels or EPLB": False,
+    "ReLU² or MiniMax's SwiGLU": False,
+    "routing weights on the input": False,
 }
 
 # Each operator's module, and the hooks that it needs beyond what it imports. An override of a

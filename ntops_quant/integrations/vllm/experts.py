@@ -1,14 +1,17 @@
 """Quantized experts, of every format. vLLM routes the tokens, and runs the shared experts."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config
+from vllm.distributed.parallel_state import get_ep_group
 from vllm.model_executor.layers.fused_moe import routed_experts
 from vllm.model_executor.utils import replace_parameter
 
 import ntops_quant
-from ntops_quant.integrations.vllm import methods, packed
+from ntops_quant.integrations.vllm import methods, modular, packed
 from ntops_quant.integrations.vllm.sources import Source
 
 _BIASES = {"gate_up_bias": "w13_bias", "down_bias": "w2_bias"}
@@ -21,9 +24,10 @@ def install() -> None:
 class Experts(methods.Method):
     noun, suffix, prefixes = "experts", "moe", ("w13_", "w2_")
     moe: Any
+    moe_kernel: Any
 
-    is_monolithic = skip_forward_padding = has_unpadded_output = supports_eplb = False
-    accepts_quantized_input = False
+    is_monolithic = skip_forward_padding = has_unpadded_output = accepts_quantized_input = False
+    supports_eplb = True
 
     def __init__(self, stock: Any, source: Source, dtype: torch.dtype) -> None:
         super().__init__(stock, source, dtype)
@@ -46,6 +50,8 @@ class Experts(methods.Method):
         moe, parallel, kind = layer.moe_config, layer.moe_config.moe_parallel_config, type(layer)
         inner, height = Experts.shapes(source, layer)[1][1], max(16, (source.spec.block or [1])[0])
         name, fused = moe.activation.value, layer.expert_map_manager.num_fused_shared_experts
+        elastic = get_current_vllm_config().parallel_config.enable_elastic_ep
+        multiple = modular.BACKENDS.get(parallel.all2all_backend)
 
         return {
             f"they are {kind.__name__}": kind.__name__ != source.experts_class,
@@ -53,12 +59,24 @@ class Experts(methods.Method):
             f"a rank's {inner} gate rows are no multiple of {height}": inner % height,
             f"we lack the model's form of the activation {name}": activation(moe) is None,
             "LoRA is on": moe.is_lora_enabled,
-            "they exchange tokens by all-to-all kernels": parallel.use_all2all_kernels,
-            "load balancing (EPLB) is on": parallel.enable_eplb,
+            f"they exchange rows of {moe.hidden_dim} by {parallel.all2all_backend}": (
+                parallel.use_all2all_kernels and (not multiple or moe.hidden_dim % multiple)
+            ),
+            "elastic expert parallelism is on": elastic,
             f"the backend {moe.moe_backend} was asked for": moe.moe_backend != "auto",
-            "the routing weights apply to the input": layer.apply_router_weight_on_input,
             "AITER adds the shared experts to them": fused,
         }
+
+    @staticmethod
+    def traits(layer: Any) -> list[str]:
+        parallel, name = layer.moe_config.moe_parallel_config, layer.moe_config.activation.value
+        traits = {
+            "all-to-all kernels or EPLB": parallel.use_all2all_kernels or parallel.enable_eplb,
+            "ReLU² or MiniMax's SwiGLU": name in ("relu2_no_mul", "swigluoai_uninterleave"),
+            "routing weights on the input": layer.apply_router_weight_on_input,
+        }
+
+        return [trait for trait, holds in traits.items() if holds]
 
     def maybe_roundup_sizes(self, hidden_size: int, inner: int, *_: Any) -> tuple[int, int]:
         return hidden_size, inner + -inner % self._source.multiple
@@ -84,6 +102,22 @@ class Experts(methods.Method):
 
         super().process_weights_after_loading(layer)
 
+    def prepare(self, layer: Any) -> None:
+        self._options["weights_on_input"] = bool(layer.apply_router_weight_on_input)
+        parallel = self.moe.moe_parallel_config
+
+        # EPLB moves packed experts between ranks, so each rank's kernel must suit them all.
+        for weight in self._packed if parallel.enable_eplb else ():
+            numbers, largest = (
+                torch.tensor(weight.numbers, device="cpu"),
+                torch.distributed.ReduceOp.MAX,
+            )
+            torch.distributed.all_reduce(numbers, largest, get_ep_group().cpu_group)
+            weight.numbers = numbers.tolist()
+
+        if parallel.use_all2all_kernels:
+            self.moe_kernel = modular.kernel(layer, functools.partial(self._run, layer))
+
     def quantize(self, layer: Any) -> None:
         super(methods.Method, self).process_weights_after_loading(layer)  # type: ignore[misc]
 
@@ -98,10 +132,12 @@ class Experts(methods.Method):
         moe, most = self.moe, self.moe.max_num_tokens * self.moe.dp_size
         x = torch.empty(most, moe.hidden_dim, dtype=self._dtype, device=device)
         shares = x.new_empty((most, moe.experts_per_token), dtype=torch.float32)
-        ids = torch.empty_like(shares, dtype=torch.int32)
+        ids = torch.empty_like(
+            shares, dtype=getattr(self, "topk_indices_dtype", None) or torch.int32
+        )
         key = moe.num_experts, ids.shape, bool(self._biases), *self._options.values()
 
-        return key, lambda m: self.apply(layer, x[:m], shares[:m], ids[:m]), most
+        return key, lambda m: self._run(layer, x[:m], shares[:m], ids[:m]), most
 
     def apply(
         self,
@@ -112,7 +148,32 @@ class Experts(methods.Method):
         shared_experts: Any = None,
         shared_experts_input: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """vLLM's runner calls the shared experts, and applies `routed_scaling_factor`."""
+        """vLLM calls the shared experts, and applies `routed_scaling_factor`."""
+        if self.moe_kernel is None:
+            return self._run(layer, x, topk_weights, topk_ids)
+
+        # It takes only the number of experts from the weights.
+        return self.moe_kernel.apply(
+            x,
+            *(weight.tensors(layer)[0] for weight in self._packed),
+            topk_weights,
+            topk_ids,
+            layer.activation,
+            layer.global_num_experts,
+            layer._expert_map,
+            layer.apply_router_weight_on_input,
+            shared_experts,
+            shared_experts_input,
+        )
+
+    def _run(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         gate_up, down = [packed.weight(w.tensors(layer), w.numbers) for w in self._packed]
         biases = {option: getattr(layer, name) for option, name in (self._biases or {}).items()}
 
@@ -124,6 +185,7 @@ class Experts(methods.Method):
             gate_up,
             down,
             expert_map=layer._expert_map,
+            out=out,
             **biases,
             **self._options,
         )
@@ -154,8 +216,14 @@ def activation(moe: Any) -> dict[str, Any] | None:
     if name == "swigluoai" and alpha in (None, 1.702) and limit in (None, 7) and beta in (None, 1):
         return {"activation": name, "limit": 7.0}
 
+    if name == "swigluoai_uninterleave" and beta == 1 and limit:
+        return {"activation": "swigluoai_halves", "limit": limit, "alpha": alpha or 1.0}
+
     if alpha not in (None, 1) or beta:
         return None
+
+    if name == "relu2_no_mul" and not limit:
+        return {"activation": "relu2"}
 
     if name == "silu":
         return {"activation": "clamped_silu", "limit": limit} if limit else {"activation": name}

@@ -24,15 +24,15 @@ accounted: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 _WARM: set[Hashable] = set()
 
 
-def serves(layer: str, operator: str, obstacles: Mapping[str, object]) -> bool:
+def serves(layer: str, operator: str, obstacles: Mapping[str, object], *traits: str) -> bool:
     """Say whether `operator` is wanted on this device and none of the `obstacles` holds."""
     reasons = [reason for reason, holds in obstacles.items() if holds]
 
     if operator not in words(os.environ.get(SWITCH, "")):
         remedy = f"name {operator} in {SWITCH} to serve here"
 
-        if not BY_DEFAULT.get(layer, True):
-            reasons.append(f"'all' takes only what is measured ahead of vLLM; {remedy}")
+        if unmeasured := [name for name in (layer, *traits) if not BY_DEFAULT.get(name, True)]:
+            reasons.append(f"with {unmeasured[0]} we are not measured ahead of vLLM; {remedy}")
         elif not _on_hopper():
             reasons.append(f"'all' needs the Hopper kernels; {remedy}")
 

@@ -52,9 +52,17 @@ class Method:
     def obstacles(source: Source, layer: Any) -> Mapping[str, object]:
         raise NotImplementedError
 
+    @staticmethod
+    def traits(layer: Any) -> list[str]:
+        """Return the entries of `BY_DEFAULT` that hold for the layer, beyond its kind."""
+        return []
+
     def trial(self, layer: Any, device: torch.device) -> tuple[Any, Callable[[int], Any], int]:
         """Return what else chooses the kernels, a call for so many tokens, and the most tokens."""
         raise NotImplementedError
+
+    def prepare(self, layer: Any) -> None:
+        """Do what has to follow the first packing."""
 
     def quantize(self, layer: Any) -> None:
         """Have vLLM's online method quantize the layer, and leave it like a loaded checkpoint."""
@@ -68,8 +76,13 @@ class Method:
 
             self.quantize(layer)
 
+        reloading = bool(self._packed[0].names)
+
         for weight in self._packed:
             weight.pack(layer)
+
+        if not reloading:
+            self.prepare(layer)
 
         tensors = [tensor for weight in self._packed for tensor in weight.tensors(layer)]
         key, call, most = self.trial(layer, tensors[0].device)
@@ -103,7 +116,7 @@ def take_over(module: Any, ours: type[Method]) -> None:
             f"the activations are {dtype}": dtype.itemsize != 2,
         }
 
-        if not layers.serves(*ours.names(source), obstacles):
+        if not layers.serves(*ours.names(source), obstacles, *ours.traits(layer)):
             return method
 
         classes: Any = ours, type(method)

@@ -13,7 +13,7 @@ import tempfile
 import pytest
 import torch.multiprocessing
 
-CASES = "experts", "formats", "linears", "cases", "choices"
+CASES = "parallel", "experts", "formats", "linears", "cases", "choices"
 
 
 def rank(index, folder, arguments):

@@ -235,7 +235,7 @@ class Checkpoint:
         model.load_weights(
             (f"model.layers.0.mlp.{prefix}{projection}.{name}", tensor.clone())
             for prefix, matrices in self.experts.items()
-            for projection, matrix in zip(PROJECTIONS, matrices, strict=True)
+            for projection, matrix in zip(PROJECTIONS[-len(matrices) :], matrices, strict=True)
             for name, tensor in self.form.stored(matrix).items()
         )
 
@@ -243,8 +243,6 @@ class Checkpoint:
         """Return the input, the layer's result and the reference's. One route is padding."""
         x, layer = randn(2, HIDDEN), mlp(model).experts
         ids, weights = torch.tensor([[3, 0], [-1, 2]]), torch.rand(2, 2) + 0.5
-        gate_up = each(torch.stack, [each(torch.cat, e[:2]) for e in self.experts.values()])
-        down = each(torch.stack, [e[2] for e in self.experts.values()])
 
         # vLLM's top-k is a CUDA kernel.
         layer.router.select_experts = lambda **_: (weights, ids.int())
@@ -252,10 +250,15 @@ class Checkpoint:
         with set_forward_context(None, config):
             got = layer(hidden_states=x.clone(), router_logits=x)
 
+        return x, got, self.expected(x, ids, weights, **options)
+
+    def expected(self, x, ids, weights, **options):
+        gate_up = each(torch.stack, [each(torch.cat, e[:-1]) for e in self.experts.values()])
+        down = each(torch.stack, [e[-1] for e in self.experts.values()])
         block = {"block": options.pop("block")} if "block" in options else {}
         pair = (self.form.weight(*tensors, **block) for tensors in (gate_up, down))
 
-        return x, got, reference.moe(x, ids, weights, *pair, input_quant=self.form.cast, **options)
+        return reference.moe(x, ids, weights, *pair, input_quant=self.form.cast, **options)
 
     def assert_served(self, model, config, **options):
         # A rounding that differs may move an activation to the next FP8 code.

@@ -125,6 +125,7 @@ def test_fp8_experts_cast_to_powers_of_two_if_vllm_would(tmp_path, monkeypatch):
     assert right < wrong / 2
 
 
+HALVES = {"activation": "swigluoai_uninterleave", "swiglu_limit": 0.5, "swiglu_alpha": 3.0}
 SITU = {"activation": "situ", "activation_situ_beta": 0.5}
 
 
@@ -132,8 +133,12 @@ SITU = {"activation": "situ", "activation_situ_beta": 0.5}
     ("case", "theirs", "ours"),
     [
         ("fp8", {"swiglu_limit": 0.5}, {"activation": "clamped_silu", "limit": 0.5}),
-        ("mxfp4", {"swiglu_limit": 0.5}, {"activation": "clamped_silu", "limit": 0.5}),
-        ("gptq", SITU, {"activation": "situ", "gate_cap": 0.5, "up_cap": None}),
+        ("mxfp4", SITU, {"activation": "situ", "gate_cap": 0.5, "up_cap": None}),
+        (
+            "gptq",
+            HALVES | {"swiglu_beta": 1.0},
+            {"activation": "swigluoai_halves", "limit": 0.5, "alpha": 3.0},
+        ),
         (
             "mxfp4",
             SITU | {"activation_situ_linear_beta": 1.0},
@@ -147,6 +152,20 @@ def test_the_models_activation_is_used(case, theirs, ours, tmp_path, monkeypatch
 
     with loaded(weights, qwen(*sizes), tmp_path) as (model, config):
         weights.assert_served(model, config, **ours)
+
+
+def test_experts_without_gates(tmp_path, monkeypatch):
+    # vLLM builds them only on the platforms that it knows.
+    platform = types.SimpleNamespace(is_cuda_alike=lambda: True, is_rocm=lambda: False)
+    monkeypatch.setattr("vllm.model_executor.layers.fused_moe.config.current_platform", platform)
+    with_options(monkeypatch, activation="relu2_no_mul", ckpt_names=("up_proj", "down_proj", None))
+    weights = Checkpoint(*(sizes := CASES["modelopt nvfp4"][:2]))
+
+    for matrices in weights.experts.values():
+        del matrices[0]
+
+    with loaded(weights, qwen(*sizes), tmp_path) as (model, config):
+        weights.assert_served(model, config, activation="relu2")
 
 
 def test_shared_experts_and_the_routed_scaling_count_once(tmp_path, monkeypatch):
@@ -238,7 +257,7 @@ def test_batch_invariance_reaches_the_kernels(tmp_path, monkeypatch):
     [
         ({"activation": "gelu"}, "the activation gelu"),
         ({"swiglu_alpha": 1.702}, "the activation silu"),
-        ({"apply_router_weight_on_input": True}, "apply to the input"),
+        (HALVES | {"swiglu_beta": 0.5}, "the activation swigluoai_uninterleave"),
     ],
 )
 def test_other_experts_are_left_with_a_reason(options, reason, tmp_path, monkeypatch, log):

@@ -48,28 +48,37 @@ from vllm.utils.torch_utils import set_default_torch_dtype  # noqa: E402
 registry._run_in_subprocess = lambda function: function()
 
 
+_groups = []
+
+
 def connect(rank, address):
     distributed.init_distributed_environment(RANKS, rank, address, rank, "gloo")
 
 
 @contextlib.contextmanager
-def configured(model, folder, **options):
+def configured(model, folder, data_parallel=False, **options):
     """Enter the configuration of a two-rank engine, in which layers can be built."""
     model.write_config(folder)
+    tp = 1 if data_parallel else RANKS
     config = EngineArgs(
         str(folder),
         skip_tokenizer_init=True,
-        tensor_parallel_size=RANKS,
+        tensor_parallel_size=tp,
+        data_parallel_size=RANKS // tp,
         distributed_executor_backend="mp",
         max_model_len=16,
         max_num_seqs=2,
         max_num_batched_tokens=16,
         **options,
     ).create_engine_config()
+    config.parallel_config.data_parallel_rank = torch.distributed.get_rank() // tp
 
     with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
-        if not distributed.model_parallel_is_initialized():
-            distributed.initialize_model_parallel(RANKS)
+        # Making the groups is slow, so they stay while they fit.
+        if _groups != (wanted := [tp, config.parallel_config.enable_eplb]):
+            distributed.destroy_model_parallel()
+            distributed.initialize_model_parallel(tp)
+            _groups[:] = wanted
 
         with torch.no_grad():
             yield config
