@@ -39,6 +39,7 @@ BY_DEFAULT = {
     "FP8 linear layers with 16-bit inputs": False,
     "INT4 experts with FP8 inputs": False,
     "INT4 linear layers with FP8 inputs": False,
+    "fused_cast": False,
     # Traits that experts of any format may have.
     "all-to-all kernels or EPLB": False,
     "ReLU² or MiniMax's SwiGLU": False,
@@ -55,6 +56,7 @@ OPERATORS = {
     "fp8_linear": (*_LINEAR, f"{_LAYERS}.quantization.fp8:Fp8LinearMethod"),
     "nvfp4_moe": (*_EXPERTS, f"{_LAYERS}.quantization.modelopt:ModelOptNvFp4FusedMoE"),
     "nvfp4_linear": (*_LINEAR, f"{_LAYERS}.quantization.modelopt:ModelOptLinearMethod"),
+    "fused_cast": (*_LINEAR, f"{_LAYERS}.quantization.input_quant_fp8:QuantFP8"),
     "fp8_quant_per_group": ("cast", f"{_LAYERS}.fused_moe.utils:per_token_group_quant_fp8"),
     "rms_norm_gated": (
         "norm",

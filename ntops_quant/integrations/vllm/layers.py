@@ -13,7 +13,7 @@ from vllm.platforms import current_platform
 
 import ntops_quant
 from ntops_quant import runtime
-from ntops_quant.integrations.vllm import BY_DEFAULT, SWITCH, WARM_UP, words
+from ntops_quant.integrations.vllm import BY_DEFAULT, SWITCH, WARM_UP, hooked, words
 
 # Under vLLM's name, it has vLLM's level and format.
 logger = init_logger("vllm.ntops_quant")
@@ -40,6 +40,11 @@ def serves(layer: str, operator: str, obstacles: Mapping[str, object], *traits: 
         leaves(layer, "; ".join(reasons))
 
     return not reasons
+
+
+def wanted(option: str) -> bool:
+    """Say whether an option of the switch is on. Being off is no news for the log."""
+    return option in hooked and (BY_DEFAULT[option] or option in words(os.environ.get(SWITCH, "")))
 
 
 def _on_hopper() -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers import linear as stock_linear
+from vllm.model_executor.layers.quantization import input_quant_fp8
+from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
 from vllm.utils.torch_utils import direct_register_custom_op
 
 import ntops_quant
@@ -44,6 +46,15 @@ class Linear(methods.Method):
         # MLA decodes FP8 parameters itself unless this is set. Only blocks keep vLLM's layout.
         self.use_marlin = not getattr(self, "block_quant", False)
 
+        # vLLM's compiler finds its own cast, and fuses it into the norm or activation before it.
+        spec, self._cast = self._source.spec, None
+
+        if spec.input_quant == "fp8_per_group" and spec.block and layers.wanted("fused_cast"):
+            group = GroupShape(1, spec.block[1])
+            self._cast = input_quant_fp8.QuantFP8(
+                False, group, column_major_scales=True, use_ue8m0=False
+            )
+
     def process_weights_after_loading(self, layer: Any) -> None:
         # A model marks a layer after building it, and then reads the weights in vLLM's layout.
         if getattr(layer, "is_bmm", False) or getattr(layer, "_retain_weight_for_gather", False):
@@ -72,6 +83,24 @@ class Linear(methods.Method):
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         [weight] = self._packed
+
+        if self._cast is not None:
+            a, scale_a = self._cast(x.reshape(-1, x.shape[-1]).contiguous())
+            b, scale_b = weight.tensors(layer)
+            invariant = self._options["batch_invariant"]
+            y = torch.ops.ntops_quant.fp8_block_gemm(
+                a,
+                b,
+                scale_a,
+                scale_b,
+                (1, self._cast.group_size),
+                self._source.spec.block,
+                bias,
+                x.dtype,
+                invariant,
+            )
+
+            return y.view(*x.shape[:-1], y.shape[-1])
 
         return torch.ops.vllm.ntops_quant_linear(
             x,

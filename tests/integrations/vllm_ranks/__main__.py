@@ -19,7 +19,8 @@ CASES = "parallel", "experts", "formats", "linears", "cases", "choices"
 def rank(index, folder, arguments):
     from ntops_quant.integrations.vllm import OPERATORS, SWITCH
 
-    os.environ[SWITCH], os.environ["VLLM_CACHE_ROOT"] = ",".join(OPERATORS), f"{folder}/{index}"
+    os.environ[SWITCH] = ",".join({"all", *OPERATORS} - {"fused_cast"})
+    os.environ["VLLM_CACHE_ROOT"] = f"{folder}/{index}"
     host.connect(index, f"file://{folder}/rendezvous")
 
     # The last file's cases exchange nothing, so one rank is enough.

@@ -1,5 +1,7 @@
 """Which layers the plugin takes, and what its log says of them."""
 
+import os
+
 import pytest
 import torch
 import vllm
@@ -180,7 +182,7 @@ def test_compiled_graphs_are_keyed_by_what_chooses_the_layers(monkeypatch):
     monkeypatch.setenv("NTOPS_QUANT_PORTABLE", "1")
     factors = vllm.envs.compile_factors()
 
-    assert factors["NTOPS_QUANT_VLLM"] == ",".join(sorted(plugin.OPERATORS))
+    assert factors["NTOPS_QUANT_VLLM"] == ",".join(sorted(os.environ[plugin.SWITCH].split(",")))
     assert factors["NTOPS_QUANT_PORTABLE"] == "1"
 
 

@@ -11,6 +11,7 @@ from vllm.model_executor.model_loader import utils as loading
 from vllm.platforms.interface import DeviceCapability
 
 from ntops_quant import reference
+from ntops_quant.integrations import vllm as plugin
 from ntops_quant.integrations.vllm import methods, sources
 from tests.integrations.vllm_ranks import host
 from tests.integrations.vllm_ranks.checkpoints import (
@@ -104,6 +105,26 @@ def test_linears_are_quantized_online(method, tmp_path, monkeypatch):
     with loaded(weights, dense(Plain()), tmp_path, quantization=method) as (model, _):
         assert isinstance(mlp(model).down_proj.quant_method, methods.Method)
         assert error(model, weights) < 2**-4
+
+
+def test_the_compiler_sees_vllms_own_cast_if_asked(tmp_path, monkeypatch):
+    def backend(graph, _):
+        graphs.append(graph.code)
+
+        return graph
+
+    monkeypatch.setenv(plugin.SWITCH, "fp8_linear,fused_cast")
+    weights, graphs, x = Checkpoint(form := CompressedFp8(), 256, [""]), [], randn(3, HIDDEN)
+
+    with loaded(weights, dense(form), tmp_path) as (model, _):
+        layer = mlp(model).gate_up_proj
+        got = torch.compile(layer, fullgraph=True, backend=backend)(x)[0]
+
+        with torch.compiler.set_stance("force_eager"):
+            assert error(model, weights) < 2**-6
+            assert_same_bits(got, layer(x)[0])
+
+    assert "fp8_block_gemm" in graphs[0] and "float8_e4m3fn" in graphs[0]
 
 
 @pytest.mark.parametrize("name", ["fp8 by tensor", "modelopt nvfp4"])
