@@ -152,7 +152,9 @@ def _scheme(weights: Settings, inputs: Any) -> QuantSpec:
 
 def _input_quant(inputs: Settings) -> str | None:
     kind = inputs.word("type") or "int", inputs.size("num_bits") or 8
-    grouped, dynamic = inputs.word("strategy") in ("group", "block"), inputs.word("dynamic")
+    strategy = inputs.choice("strategy", "tensor", "token", "group", "tensor_group", "block")
+    grouped = strategy in ("group", "block")
+    dynamic = inputs.choice("dynamic", "true", "false", "local")
 
     if kind not in (("float", 8), ("float", 4)) or not inputs.flag("symmetric", True):
         raise Foreign(f"its inputs are {kind[0]}{kind[1]}")

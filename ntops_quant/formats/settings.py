@@ -44,6 +44,22 @@ class Settings:
     def size(self, *keys: str) -> int | None:
         return _size(keys[0], word) if (word := self.word(*keys)) else None
 
+    def number(self, key: str) -> float | None:
+        """Return a positive number, or None for one that is absent or infinite."""
+        if (word := self.word(key)) in ("", "inf"):
+            return None
+
+        if not re.fullmatch(r"[\d.]*[1-9][\d.]*(e[+-]?\d+)?", word):
+            checks.fail(key, "be a positive number", repr(word))
+
+        return float(word)
+
+    def choice(self, key: str, *words: str) -> str:
+        """Return one of these words, or "" if the key is absent."""
+        checks.choice(key, word := self.word(key), ("", *words))
+
+        return word
+
     def block(self, key: str) -> tuple[int, int] | None:
         if not (sizes := self.get(key)):
             return None

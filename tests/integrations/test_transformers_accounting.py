@@ -93,6 +93,7 @@ def test_a_tensor_that_a_layer_would_ignore_is_refused(key, load):
         (BLOCK_FP8 | {"activation_scheme": "per_block"}, "activation_scheme"),
         (compressed(a={"weights": ROWS | {"pre_scale": True}}), "pre_scale"),
         (compressed(a={"weights": ROWS, "input_activations": TOKENS | {"clip": 6}}), "clip"),
+        ({"quant_method": "fbgemm_fp8", "activation_scale_ub": "nan"}, "activation_scale_ub"),
         ({"quant_method": "awq", "adapter": {"rank": 8}}, "adapter"),
         ({"quant_method": "gptq", "dynamic": {"+:.*": {"rotation": "x"}}}, "rotation"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo"),

@@ -36,11 +36,10 @@ class Fp8(Format):
         if settings.get("modules_to_convert"):
             raise Foreign("it has `modules_to_convert`")
 
-        scheme, scale_fmt = settings.word("activation_scheme"), settings.word("scale_fmt")
-        checks.choice("activation_scheme", scheme, ("", "dynamic", "static", "none"))
-        checks.choice("scale_fmt", scale_fmt, ("", "float", "float32", "ue8m0"))
+        scheme = settings.choice("activation_scheme", "dynamic", "static", "none")
+        scale_fmt = settings.choice("scale_fmt", "float", "float32", "ue8m0")
         cast = {"static": "fp8_static", "none": None}.get(scheme, "fp8_per_group")
-        block, bound = settings.block("weight_block_size"), settings.get("activation_scale_ub")
+        block, bound = settings.block("weight_block_size"), settings.number("activation_scale_ub")
         spec = QuantSpec("fp8", block, input_quant=cast, pow2_scale=scale_fmt == "ue8m0" or None)
 
         if method == "fbgemm_fp8" or bound:
@@ -50,7 +49,7 @@ class Fp8(Format):
             "fmt|expert_dtype|store_dtype|is_checkpoint_fp8_serialized|skip_with_substr"
         )
 
-        return {"re:": spec.but(input_bound=float(bound) if bound else None)}
+        return {"re:": spec.but(input_bound=bound)}
 
     def recognise(self, stored: StoredWeight, declared: QuantSpec) -> bool:
         codes = stored.tensors["codes"]
