@@ -149,7 +149,7 @@ def test_vllm_compiles_a_whole_model_and_cuts_it_at_the_cache_write(tmp_path, mo
         finish(model, config)
         inner = model.model.layers[0].self_attn.mla_attn.mla_attn
 
-        for tokens in (3, 5):
+        for tokens in (3, 2):
             ids, results = torch.arange(tokens), []
 
             for skip in (False, True):

@@ -122,7 +122,7 @@ def test_a_reload_that_captured_graphs_would_misread_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("wide", [False, True])
-def test_packed_tensors_that_are_copied_in_are_checked(wide, tmp_path):
+def test_packed_tensors_that_are_copied_in_are_checked(wide, tmp_path, expert_kernels):
     new = Weights()
     new.gate_up[1][..., 0] = 20 if wide else 110
 

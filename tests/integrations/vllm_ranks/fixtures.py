@@ -14,9 +14,13 @@ from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExpert
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonWNA16Experts
 from vllm.model_executor.model_loader import utils as loading
 
+import ntops_quant
 import ntops_quant_vllm
 from benchmarks.engine.models import MODELS
+from ntops_quant import reference
+from ntops_quant.formats.registry import format_of
 from ntops_quant.integrations.vllm import WARM_UP, layers
+from ntops_quant.runtime import mode
 
 ATTENTION = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 4}
 GPT_OSS = MODELS["gpt-oss-20b"]._replace(
@@ -83,6 +87,35 @@ def backends(monkeypatch):
 def cold(monkeypatch):
     """A warm-up generates kernels that these few tokens never use, so a test asks for one."""
     monkeypatch.setenv(WARM_UP, "skip")
+
+
+@pytest.fixture
+def expert_kernels():
+    """Ask for it to have the experts computed by their kernels."""
+
+
+@pytest.fixture(autouse=True)
+def quick_experts(request, monkeypatch):
+    """An expert layer's kernels take seconds to generate, and most cases are about its inputs.
+
+    So `moe` checks its arguments, and the reference computes with what the packed weights hold.
+    """
+
+    def unpacked(weight):
+        spec = (form := format_of(weight)).default
+        block = [weight.block] if spec.format == "fp8" else []
+
+        return getattr(reference.weights, spec.format.title())(*form.unpack(spec, weight), *block)
+
+    def moe(x, ids, shares, *weights, out, batch_invariant, **options):
+        with mode.only(mode.Mode.ALLOCATE):
+            y = real(x, ids, shares, *weights, out=out, batch_invariant=batch_invariant, **options)
+
+        return y.copy_(reference.moe(x, ids, shares, *map(unpacked, weights), **options))
+
+    if "expert_kernels" not in request.fixturenames:
+        real = ntops_quant.moe
+        monkeypatch.setattr(ntops_quant, "moe", moe)
 
 
 @pytest.fixture

@@ -80,6 +80,15 @@ def test_sharded_experts_add_up(case, expert_parallel, tmp_path, log):
     assert any(line.endswith(f" with {operator}") for line in log)
 
 
+@pytest.mark.parametrize("case", ["fp8", "awq, cut", "fp8 by tensor"])
+def test_the_kernels_read_the_layers_parameters(case, tmp_path, expert_kernels):
+    weights = Checkpoint(*(sizes := (CASES | CUT | BY_TOKEN)[case][:2]))
+    options = {"enable_expert_parallel": case in BY_TOKEN}
+
+    with loaded(weights, qwen(*sizes), tmp_path, **options) as (model, config):
+        weights.assert_served(model, config)
+
+
 def test_int4_experts_cast_their_inputs_if_the_checkpoint_asks(tmp_path, monkeypatch):
     monkeypatch.setattr(w4a8, "select_w4a8_moe_backend", lambda **_: (None, None))
     monkeypatch.setattr(checkpoints, "HIDDEN", 256)
@@ -168,8 +177,7 @@ def test_experts_without_gates(tmp_path, monkeypatch):
         weights.assert_served(model, config, activation="relu2")
 
 
-def test_shared_experts_and_the_routed_scaling_count_once(tmp_path, monkeypatch):
-    monkeypatch.delenv(plugin.WARM_UP)
+def test_shared_experts_and_the_routed_scaling_count_once(tmp_path):
     sizes = {"n_routed_experts": EXPERTS, "moe_intermediate_size": 256, "num_experts_per_tok": 2}
     sizes |= {"first_k_dense_replace": 0, "n_group": 1, "topk_group": 1}
     weights = Checkpoint(Fp8(), 256)

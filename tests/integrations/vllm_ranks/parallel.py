@@ -115,7 +115,7 @@ def test_experts_follow_a_rebalancing(case, tmp_path, monkeypatch):
         assert mlp(model).experts.routed_experts.quant_method._packed[0].numbers[0] > 64
 
 
-def test_weights_on_the_input_count_once(tmp_path, monkeypatch):
+def test_weights_on_the_input_count_once(tmp_path, monkeypatch, expert_kernels):
     with_options(monkeypatch, apply_router_weight_on_input=True)
     monkeypatch.delenv(plugin.WARM_UP)
     weights = Checkpoint(*CASES["nvfp4"])
