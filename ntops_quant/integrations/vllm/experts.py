@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import distributed
 from vllm.config import get_current_vllm_config
 from vllm.distributed.parallel_state import get_ep_group
 from vllm.model_executor.layers.fused_moe import routed_experts
@@ -25,6 +26,7 @@ class Experts(methods.Method):
     noun, suffix, prefixes = "experts", "moe", ("w13_", "w2_")
     moe: Any
     moe_kernel: Any
+    topk_indices_dtype: Any
 
     is_monolithic = skip_forward_padding = has_unpadded_output = accepts_quantized_input = False
     supports_eplb = True
@@ -88,6 +90,14 @@ class Experts(methods.Method):
         if self._source.multiple > 1:
             self._clear_padding(layer)
 
+        self._find_biases(layer)
+        super().process_weights_after_loading(layer)
+
+    def check(self, layer: Any) -> None:
+        self._find_biases(layer)
+        super().check(layer)
+
+    def _find_biases(self, layer: Any) -> None:
         # GPTQ's experts always have biases, which are zeros unless the checkpoint has some.
         held = {option: name for option, name in _BIASES.items() if hasattr(layer, name)}
         biased = self.moe.has_bias or any(getattr(layer, name).any() for name in held.values())
@@ -100,19 +110,14 @@ class Experts(methods.Method):
                 " assume; it has some. Restart the engine with these weights."
             )
 
-        super().process_weights_after_loading(layer)
-
     def prepare(self, layer: Any) -> None:
         self._options["weights_on_input"] = bool(layer.apply_router_weight_on_input)
         parallel = self.moe.moe_parallel_config
 
         # EPLB moves packed experts between ranks, so each rank's kernel must suit them all.
         for weight in self._packed if parallel.enable_eplb else ():
-            numbers, largest = (
-                torch.tensor(weight.numbers, device="cpu"),
-                torch.distributed.ReduceOp.MAX,
-            )
-            torch.distributed.all_reduce(numbers, largest, get_ep_group().cpu_group)
+            numbers = torch.tensor(weight.numbers, device="cpu")
+            distributed.all_reduce(numbers, distributed.ReduceOp.MAX, get_ep_group().cpu_group)
             weight.numbers = numbers.tolist()
 
         if parallel.use_all2all_kernels:
@@ -132,9 +137,7 @@ class Experts(methods.Method):
         moe, most = self.moe, self.moe.max_num_tokens * self.moe.dp_size
         x = torch.empty(most, moe.hidden_dim, dtype=self._dtype, device=device)
         shares = x.new_empty((most, moe.experts_per_token), dtype=torch.float32)
-        ids = torch.empty_like(
-            shares, dtype=getattr(self, "topk_indices_dtype", None) or torch.int32
-        )
+        ids = torch.empty_like(shares, dtype=self.topk_indices_dtype or torch.int32)
         key = moe.num_experts, ids.shape, bool(self._biases), *self._options.values()
 
         return key, lambda m: self._run(layer, x[:m], shares[:m], ids[:m]), most
@@ -205,12 +208,8 @@ class Experts(methods.Method):
 
 def activation(moe: Any) -> dict[str, Any] | None:
     """Return our options for a layer's activation, or None if we have none."""
-    name, limit, alpha, beta = (
-        moe.activation.value,
-        moe.swiglu_limit,
-        moe.swiglu_alpha,
-        moe.swiglu_beta,
-    )
+    name, limit = moe.activation.value, moe.swiglu_limit
+    alpha, beta = moe.swiglu_alpha, moe.swiglu_beta
 
     # vLLM's kernels for it have gpt-oss's constants.
     if name == "swigluoai" and alpha in (None, 1.702) and limit in (None, 7) and beta in (None, 1):

@@ -87,17 +87,9 @@ class Linear(methods.Method):
         if self._cast is not None:
             a, scale_a = self._cast(x.reshape(-1, x.shape[-1]).contiguous())
             b, scale_b = weight.tensors(layer)
-            invariant = self._options["batch_invariant"]
+            blocks = (1, self._cast.group_size), self._source.spec.block
             y = torch.ops.ntops_quant.fp8_block_gemm(
-                a,
-                b,
-                scale_a,
-                scale_b,
-                (1, self._cast.group_size),
-                self._source.spec.block,
-                bias,
-                x.dtype,
-                invariant,
+                a, b, scale_a, scale_b, *blocks, bias, x.dtype, self._options["batch_invariant"]
             )
 
             return y.view(*x.shape[:-1], y.shape[-1])

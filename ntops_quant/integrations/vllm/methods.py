@@ -64,6 +64,11 @@ class Method:
     def prepare(self, layer: Any) -> None:
         """Do what has to follow the first packing."""
 
+    def check(self, layer: Any) -> None:
+        """Check parameters that were copied in, already packed."""
+        for weight in self._packed:
+            weight.check(layer)
+
     def quantize(self, layer: Any) -> None:
         """Have vLLM's online method quantize the layer, and leave it like a loaded checkpoint."""
         raise NotImplementedError
@@ -134,10 +139,10 @@ def _in_front(ours: type, stock: type) -> type:
     return type(stock.__name__, (ours, stock), {"__module__": ours.__module__})
 
 
-def _weights(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, Packed]]:
+def _served(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, Method]]:
     for layer in model.modules():
         if isinstance(method := vars(layer).get("quant_method"), Method):
-            yield from ((layer, weight) for weight in method._packed)
+            yield layer, method
 
 
 def _save(model: torch.nn.Module, *arguments: Any, **options: Any) -> None:
@@ -146,17 +151,17 @@ def _save(model: torch.nn.Module, *arguments: Any, **options: Any) -> None:
     Any other `state_dict` stays packed: the offloader runs a layer on a copy of one.
     """
     with contextlib.ExitStack() as hooks:
-        for layer, weight in _weights(model):
+        for layer, method in _served(model):
             # Torch marks a hook with an attribute, which a bound method cannot take.
-            hook = functools.partial(weight.unpack_state)
-            hooks.enter_context(layer.register_state_dict_post_hook(hook))
+            for hook in (functools.partial(weight.unpack_state) for weight in method._packed):
+                hooks.enter_context(layer.register_state_dict_post_hook(hook))
 
         _SAVE(model, *arguments, **options)
 
 
 def _finalize_packed_reload(model: torch.nn.Module) -> None:
     """With `is_checkpoint_format=False`, vLLM has copied into the packed tensors directly."""
-    for layer, weight in _weights(model):
-        weight.check(layer)
+    for layer, method in _served(model):
+        method.check(layer)
 
     _FINALIZE(model)

@@ -130,7 +130,8 @@ def _modelopt(method: Any, layer: Any) -> Source | None:
         # The grid of scales is stored as `[rows, 1, columns, 1]`.
         return _fp8((128, 128))._replace(derive=lambda scales, *_: scales[:, 0, :, 0])
 
-    if weight in (keys.kFp8StaticTensorSym, keys.kFp8StaticChannelSym):
+    # vLLM 0.35 calls a channel a token.
+    if weight in (keys.kFp8StaticTensorSym, keys.kFp8StaticChannelSym, keys.kFp8StaticTokenSym):
         return _fp8(None, inputs is not None, inputs == keys.kFp8StaticTensorSym)
 
     return None

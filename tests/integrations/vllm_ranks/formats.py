@@ -10,6 +10,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
     compressed_tensors_moe_w4a8_fp8 as w4a8,
 )
 from vllm.model_executor.model_loader import utils as loading
+from vllm.model_executor.model_loader.reload import inplace
 
 import ntops_quant
 from benchmarks.engine.models import fill
@@ -247,6 +248,9 @@ def test_a_reload_may_not_bring_biases_that_graphs_would_leave_out(tmp_path):
 
         with pytest.raises(RuntimeError, match="must have no biases"):
             finish(model, config)
+
+        with pytest.raises(RuntimeError, match="must have no biases"):
+            inplace.reload_weights_from_iterator(config, model, [], is_checkpoint_format=False)
 
 
 def test_batch_invariance_reaches_the_kernels(tmp_path, monkeypatch):
