@@ -161,10 +161,10 @@ def make(name: str, rows: int = 3, *, experts: int = 2, fmt: str = "e4m3", n: in
             {"packed": _bytes(rows, 32), "scales": _bytes(rows, 2, low=120, high=130)},
             {},
         ),
-        "nvfp4_quant": lambda: ({"x": x}, {}),
+        "nvfp4_quant": lambda: ({"x": x}, {"global_scale": _scales() / 1024}),
         "nvfp4_dequant": lambda: (
             dict(zip(("packed", "scales"), _nvfp4(rows, 64), strict=False)),
-            {"global_scale": _scales(1)[0]},
+            {"global_scale": _scales()},
         ),
         "int4_quant": lambda: ({"x": x, "scale": _scales(rows, 2)}, {}),
         "int4_dequant": lambda: (

@@ -73,7 +73,7 @@ def test_w4a16():
     checkpoint = nq.mxfp4_quant(weight)
     y = nq.mxfp4_grouped_gemm(x, nq.pack_mxfp4_weight(*checkpoint))
 
-    assert_close(y, product(x, nq.mxfp4_dequant(*checkpoint)), x.dtype)
+    assert_close(y.cpu(), product(x, nq.mxfp4_dequant(*checkpoint)), x.dtype)
     assert error(y, product(x, weight)) < 0.13
 
 

@@ -251,13 +251,16 @@ def test_one_graph_serves_any_routing(tokens):
     [
         ({"gate_up": randn(3, 128, 160, dtype=E4M3)}, r"`gate_up` must have shape \(3, 256, 160\)"),
         ({"down": randn(3, 160, 128)}, "`down` must have dtype"),
-        ({"down": randn(0, 160, 128, dtype=E4M3)}, "`down` must have no empty axis"),
+        (
+            {"down": randn(0, 160, 128, dtype=E4M3)},
+            "`down` must have two or three axes, none empty",
+        ),
         ({"down_scale": scales(3, 1, 2)}, r"`down_scale` must have shape \(3, 2, 1\)"),
         ({"block": (1, 128)}, r"`block` must have sizes among \(32, 64, 128\)"),
         ({"x": randn(3, 128)}, r"`x` must have shape \(3, 160\)"),
-        ({"limit": 7.0}, '`limit` must be None unless `activation` is "clamped_silu"; got 7'),
+        ({"limit": 7.0}, '`limit` must be None unless `activation` is "clamped_silu" or .*; got 7'),
         ({"activation": "clamped_silu"}, "`limit` must be a number; got NoneType"),
-        ({"activation": "swigluoai"}, "`activation` must be one of 'silu'"),
+        ({"activation": "gelu"}, "`activation` must be one of 'silu'"),
         ({"activation": "situ", "up_cap": 0}, "`up_cap` must be positive"),
     ],
 )

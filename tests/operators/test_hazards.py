@@ -437,6 +437,8 @@ def test_any_rows_and_strides_give_the_same_bits(name, data):
     if name == "e5m6_decode" or "norm" in name:
         strided = st.just(padded)
 
-    views = call.mapped(lambda t: data.draw(strided)(t) if t.ndim > 1 else padded(t))
+    views = call.mapped(
+        lambda t: data.draw(strided)(t) if t.ndim > 1 else padded(t) if t.ndim else t
+    )
 
     assert_same_results(views.run(), call.run())

@@ -1,10 +1,12 @@
 """Every operator as a `torch.library` op: under `opcheck`, the compiler, graphs and autograd."""
 
 import pickle
+import re
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import ntops_quant
 from ntops_quant.runtime.compat import TRITON
@@ -15,7 +17,7 @@ EVERY_OPERATOR = pytest.mark.parametrize("name", NAMES)
 
 # Inductor needs the Triton that its Torch came with.
 BACKEND = "inductor" if DEVICE.type == "cuda" and TRITON >= (3, 6) else "aot_eager"
-WITH_OUT = ["mxfp4_grouped_gemm", "mxfp4_moe", "fp8_block_gemm", "fp8_linear"]
+WITH_OUT = ["mxfp4_grouped_gemm", "mxfp4_moe", "fp8_block_gemm", "fp8_linear", "moe"]
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +40,7 @@ def opcheck(call, **changes):
 
     # The schema test compares each argument before and after, and Torch has no `allclose` for FP8.
     op, args = spy.seen
-    fp8 = any(getattr(arg, "dtype", None) == torch.float8_e4m3fn for arg in args)
+    fp8 = any(getattr(arg, "dtype", None) == torch.float8_e4m3fn for arg in tree_leaves(args))
     tests = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     outcome = torch.library.opcheck(op, args, test_utils=tests + ["test_schema"] * (not fp8))
 
@@ -46,8 +48,7 @@ def opcheck(call, **changes):
 
 
 def test_the_list_of_operators_is_whole():
-    others = {"Mxfp4Weight", "pack_mxfp4_weight", "unpack_mxfp4_weight", "warm_up"}
-    others |= {"Int4Weight", "pack_int4_weight", "unpack_int4_weight"}
+    others = {name for name in ntops_quant.__all__ if re.search("Weight|pack_|warm_up", name)}
 
     assert set(NAMES) == set(ntops_quant.__all__) - others
     assert pickle.loads(pickle.dumps(ntops_quant.fp8_linear)) is ntops_quant.fp8_linear

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ntops_quant
 from ntops_quant import fp8_quant_per_block, mla_rope_cache, reference, rms_norm_gated, runtime
+from ntops_quant.runtime.dispatch import recording
 from tests.calls import NAMES, assert_same_results, make
 from tests.support import BF16, DEVICE, F32, assert_close, padded, randn, transposed
 
@@ -45,7 +46,7 @@ def test_a_wrapper_computes_nothing_that_its_plan_would_skip(name):
 
     arguments, used = make(name).on_meta().arguments, set()
 
-    with Spy():
+    with Spy(), recording.record():
         getattr(ntops_quant, name).__wrapped__(**arguments)
 
     assert used and used <= {"view", "new_empty"}

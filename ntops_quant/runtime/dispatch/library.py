@@ -178,10 +178,6 @@ def _parameter(parameter: inspect.Parameter) -> Parameter:
     options = (annotation,) if annotation in _TYPES else typing.get_args(annotation)
     types = [_TYPES[option] for option in options if option is not type(None)]
 
-    # Torch takes None for any tensor, as an undefined one. So this schema stays as it was stored.
-    if types == ["Tensor"] and default is parameter.empty:
-        return Parameter(name, default, ("Tensor",))
-
     return Parameter(name, default, tuple(kind + "?" * (len(options) > 1) for kind in types))
 
 
@@ -194,7 +190,11 @@ def _declare(parameters: Sequence[Parameter], written: Sequence[str]) -> str:
         optional &= p.default not in (inspect.Parameter.empty, math.inf, -math.inf)
 
         for name, kind, default in reversed(list(zip(p.names, p.types, p.defaults, strict=True))):
-            kind = kind.replace("Tensor", f"Tensor(a{place}!)") if p.name in written else kind
+            if p.name in written:
+                kind = kind.replace("Tensor", f"Tensor(a{place}!)")
+            elif p.types == ("Tensor?",) and default is inspect.Parameter.empty:
+                kind = "Tensor"  # Exported programs have it so, and Torch takes None for it too.
+
             declared.append(f"{kind} {name}" + (f"={_literal(default)}" if optional else ""))
 
     return ", ".join(reversed(declared))
