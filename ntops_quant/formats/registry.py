@@ -18,11 +18,6 @@ _INPUT_SCALES = (
 )
 
 
-def format_of(weight: object) -> Format:
-    """Return the format of a packed weight."""
-    return next(fmt for fmt in FORMATS.values() if isinstance(weight, fmt.weight))
-
-
 def recognise(stored: StoredWeight, declared: Callable[[Format], QuantSpec]) -> StoredWeight:
     """Find the format of a checkpoint's codes, and the tensors that belong to them."""
     stored.take("input scale", *_INPUT_SCALES)

@@ -121,6 +121,14 @@ def test_saving_says_who_cannot_load_it(
         assert not warning and distance(stock(tmp_path), model) < 0.1
 
 
+def test_loaded_and_converted_layers_share_one_description(tmp_path, caplog):
+    convert(small("Llama", head_dim=128), quantize="fp8", skip=["mlp"]).save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, quantize="fp8").to(DEVICE)
+
+    assert len(names(model)) == 7 and not saved(model, tmp_path, caplog)
+    assert distance(stock(tmp_path), model) < 0.1
+
+
 def test_layers_put_in_by_hand_keep_their_settings(tmp_path):
     model = convert(small("Llama"), quantize="fp8", skip=["mlp", "lm_head"])
     mlp = model.model.layers[0].mlp

@@ -97,6 +97,9 @@ class Fp8(Format):
     def obstacle(self, spec: QuantSpec, n: int, k: int) -> str | None:
         return None
 
+    def choose(self, widths: Sequence[int], experts: bool = False, **options: Any) -> QuantSpec:
+        return super().choose(widths, **options).but(pow2_scale=False)
+
     def quantize(
         self, spec: QuantSpec, weight: torch.Tensor, fused: Sequence[torch.Tensor] = ()
     ) -> list[torch.Tensor]:
@@ -132,7 +135,9 @@ class Fp8(Format):
             "scale_fmt": "ue8m0" if spec.pow2_scale else "float",
         }
 
-        return Description(config | {"modules_to_not_convert": plain})
+        warning = "it has other names for the scales of whole tensors" if whole or static else None
+
+        return Description(config | {"modules_to_not_convert": plain}, warning)
 
     def misleads(self, weight: Fp8Weight) -> bool:
         """It takes the size of a block from the count of the scales: 192 columns in 2 give 96."""

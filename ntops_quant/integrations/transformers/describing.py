@@ -118,7 +118,9 @@ def _by_format(model: Any, modules: dict[str, Any], ours: dict[str, Any], origin
         if isinstance(layer, torch.nn.Linear) and kind not in ("Linear", "FP8Linear"):
             return f"`{name}` stands for a `{kind}`"
 
-        if not (isinstance(layer, torch.nn.Linear) or parts or fmt.stacks_experts):
+        as_gpt_oss = fmt.stacks_experts and getattr(layer, "activation", None) == "swigluoai"
+
+        if not (isinstance(layer, torch.nn.Linear) or parts or as_gpt_oss):
             return f"`{name}` has stacked experts"
 
         ends = [f".0.{part}" for part in parts[-2:]] if parts else ["", ""]
@@ -152,10 +154,8 @@ def _by_format(model: Any, modules: dict[str, Any], ours: dict[str, Any], origin
         return "it also has quantized layers of transformers'"
 
     refusal = _split(ours, plain) or described.warning
-    cache = {key: value for key, value in earlier.items() if key.startswith("kv_cache")}
-    cache |= {
-        k: v for k, v in (origin.config if origin else {}).items() if k.startswith("kv_cache")
-    }
+    settings = earlier | (origin.config if origin else {})
+    cache = {key: value for key, value in settings.items() if key.startswith("kv_cache")}
 
     return Saved(
         described.config | cache, refusal and f"vLLM may refuse this checkpoint: {refusal}."
