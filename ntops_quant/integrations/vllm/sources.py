@@ -141,6 +141,11 @@ def _mxfp4(names: tuple[str, ...] = _PLAIN) -> Source:
     return Source("MXFP4 {} beyond gpt-oss", QuantSpec("mxfp4", (1, 32)), names)
 
 
+def _mxfp4_with_cast(*_: Any) -> Source:
+    """The inputs stay in 16 bits all the same."""
+    return _mxfp4(_COMPRESSED[:2])._replace(obstacles=_strict(True))
+
+
 def _gpt_oss(*_: Any) -> Source:
     return _mxfp4()._replace(kind="MXFP4 {}", multiple=32, experts_class="GptOssRoutedExperts")
 
@@ -216,7 +221,9 @@ _PARSERS: dict[str, Callable[[Any, Any], Source | None]] = {
     "GptOssMxfp4MoEMethod": _gpt_oss,
     "Mxfp4MoEMethod": lambda *_: _mxfp4(),
     "MarlinMxfp4MoEMethod": lambda *_: _mxfp4(),
-    "CompressedTensorsW4A4Mxfp4MoEMethod": lambda *_: _mxfp4(_COMPRESSED[:2]),
+    "PackedMxfp4MoEMethod": lambda *_: _mxfp4(_COMPRESSED[:2]),
+    "CompressedTensorsW4A4Mxfp4MoEMethod": _mxfp4_with_cast,
+    "CompressedTensorsW4A8Mxfp4MoEMethod": _mxfp4_with_cast,
     "CompressedTensorsWNA16": _compressed_int4,
     "CompressedTensorsWNA16MoEMethod": _compressed_int4,
     "CompressedTensorsW4A8Fp8": _int4_with_fp8_inputs,

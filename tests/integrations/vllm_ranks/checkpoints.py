@@ -7,6 +7,7 @@ from vllm.config import LoadConfig
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import ShardedStateLoader, reload
 from vllm.model_executor.model_loader import utils as loading
+from vllm.model_executor.model_loader.reload import direct
 from vllm.model_executor.models import qwen3_moe
 
 import ntops_quant
@@ -15,7 +16,7 @@ from ntops_quant import reference
 from ntops_quant.integrations.vllm import methods
 from tests.integrations.vllm_ranks import host
 from tests.integrations.vllm_ranks.fixtures import ATTENTION, distance, finish
-from tests.support import E4M3, randn, random_bytes
+from tests.support import E4M3, assert_same_bits, randn, random_bytes
 
 EXPERTS, HIDDEN = 4, 128
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"
@@ -67,6 +68,13 @@ class CompressedFp8(Fp8):
         {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [128, 128]},
         {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 128, "dynamic": True},
     )
+
+
+class ModelOptFp8(Fp8):
+    config = modelopt("FP8_PB_WO")
+
+    def stored(self, matrix):
+        return {"weight": matrix[0], "weight_scale": matrix[1][:, None, :, None]}
 
 
 class ChannelFp8(Fp8):
@@ -138,6 +146,14 @@ class Mxfp4(Fp8):
 
     def matrix(self, n, k):
         return random_bytes(n, k // 2), random_bytes(n, k // 32, low=120, high=124)
+
+
+class CompressedMxfp4(Mxfp4):
+    names = "weight_packed", "weight_scale"
+    config = compressed(
+        "mxfp4-pack-quantized",
+        {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32},
+    )
 
 
 class Int4:
@@ -298,6 +314,20 @@ def assert_reloads_and_save(model, config, new, folder):
     reload.initialize_layerwise_reload(model)
     new.load(model)
     reload.finalize_layerwise_reload(model, config.model_config)
+    layerwise = {name: tensor.clone() for name, tensor in mlp(model).state_dict().items()}
+
+    # A direct reload loads into the packed tensors' memory.
+    assert direct.reloads_directly(mlp(model))
+
+    reload.start_reload(mlp(model))
+    new.load(model)
+    reload.finish_reload(mlp(model), config.model_config, torch.device("cpu"))
+
+    for name, tensor in mlp(model).state_dict().items():
+        # Not every checkpoint here has these, and they then stay uninitialised.
+        if not any(part in name for part in ("gate.", "shape", "qzeros")):
+            assert_same_bits(tensor, layerwise[name])
+
     ShardedStateLoader.save_model(mlp(model), str(folder))
 
     assert {parameter.data_ptr() for parameter in mlp(model).parameters()} == {*before}

@@ -23,6 +23,7 @@ from tests.integrations.vllm_ranks.checkpoints import (
     ChannelFp8,
     Checkpoint,
     CompressedFp8,
+    CompressedMxfp4,
     Fp8,
     Int4,
     Mxfp4,
@@ -44,6 +45,7 @@ CASES = {
     "fp8": (Fp8(), 256, "fp8_moe"),
     "compressed fp8": (CompressedFp8(), 256, "fp8_moe"),
     "mxfp4": (Mxfp4(), 64, "mxfp4_moe"),
+    "compressed mxfp4": (CompressedMxfp4(), 64, "mxfp4_moe"),
     "compressed int4": (Int4("compressed-tensors", 32), 64, "int4_moe"),
     "compressed int4, zeros": (Int4("compressed-tensors", 32, zeros=True), 64, "int4_moe"),
     "gptq": (Int4("gptq", 64), 128, "int4_moe"),
@@ -101,6 +103,7 @@ def test_int4_experts_cast_their_inputs_if_the_checkpoint_asks(tmp_path, monkeyp
 
 @pytest.mark.parametrize("method", ["fp8_per_block", "fp8_per_tensor"])
 def test_experts_are_quantized_online(method, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
     monkeypatch.setattr(_custom_ops, "scaled_fp8_quant", scaled_fp8_quant)
     weights, options = Checkpoint(Plain(), 256), {"quantization": method}
 

@@ -8,6 +8,7 @@ os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOGGING_LEVEL": "INFO",
+    "VLLM_RELOAD_MODE": "direct",  # The default from 0.36 on.
 }
 
 import torch

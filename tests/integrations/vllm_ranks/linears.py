@@ -20,6 +20,7 @@ from tests.integrations.vllm_ranks.checkpoints import (
     Checkpoint,
     CompressedFp8,
     Int4,
+    ModelOptFp8,
     Nvfp4,
     Plain,
     assert_reloads_and_save,
@@ -42,6 +43,7 @@ FORMS = {
     "modelopt nvfp4": Nvfp4("modelopt"),
     "compressed nvfp4": Nvfp4("compressed"),
     "compressed fp8": CompressedFp8(),
+    "modelopt fp8": ModelOptFp8(),
     "fp8 by channel": ChannelFp8("compressed", "channel"),
     "fp8 by tensor": ChannelFp8("fp8", "tensor"),
     "fp8 weights only": ChannelFp8("compressed", "channel", cast=False),
@@ -99,6 +101,7 @@ def test_sharded_linears_reload_and_are_saved(name, tmp_path, monkeypatch, log):
 
 @pytest.mark.parametrize("method", ["fp8_per_block", "fp8_per_channel", "fp8_per_tensor"])
 def test_linears_are_quantized_online(method, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
     monkeypatch.setattr(_custom_ops, "scaled_fp8_quant", scaled_fp8_quant)
     weights = Checkpoint(Plain(), 256, [""])
 
