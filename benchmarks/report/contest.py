@@ -81,7 +81,21 @@ def scores(suites: Suites) -> str:
 
     tuned = dict.fromkeys(filter(None, (tuning(run) for suite in SUITES for run in suites[suite])))
 
-    return "\n\n".join([table(header, lines), *tuned]) if lines else ""
+    old = dict.fromkeys(filter(None, (age(suites, run) for s in SUITES for run in suites[s])))
+
+    return "\n\n".join([table(header, lines), *tuned, *old]) if lines else ""
+
+
+def age(suites: Suites, run: Results) -> str:
+    """Warn of a run from before the public cases, whose contest rows recorded no protocol."""
+    rows = [row for one in suites["contest"] for row in one["rows"]]
+    earlier = {row["commit"] for row in rows if "protocol" not in row}
+
+    return any(row["commit"] in earlier for row in run["rows"]) * say(
+        "**These are older results**, from before the contest's cases and baselines were changed to"
+        " the public ones. Today's code has not been timed this way.",
+        "**这些是较早的结果**，测于赛题用例和基线改为公开版本之前。当前代码尚未按此方式计时。",
+    )
 
 
 def tuning(run: Results) -> str:

@@ -43,7 +43,7 @@ def _parts(name: str, ops: list[str], stored: Stored) -> Iterator[str]:
     elif name in contest.SUITES:
         for run in stored[name]:
             yield from (contest.cases(name, run, op) for op in ops if data.rows_of(run, op))
-            yield summaries.basis(run, ops)
+            yield from (summaries.basis(run, ops), contest.age(stored, run))
     else:
         for run in stored[""]:
             if measured := [op for op in ops if data.rows_of(run, op)]:

@@ -58,6 +58,11 @@ def title(run: Results) -> str:
     return say(data.title(run), f"{run['gpu']}（{term(data.method(run))}）")
 
 
+def commit(row: Row) -> str:
+    """Shorten a whole hash, and keep whatever follows it."""
+    return "`" + re.sub(r"^([0-9a-f]{12})[0-9a-f]{28}", r"\1", str(row["commit"])) + "`"
+
+
 def rival(name: str) -> str:
     return term(_RIVALS.get(name, name))
 

@@ -19,6 +19,7 @@ _TERMS = {
     "vLLM unfused": "vLLM 未融合",
     "skewed": "偏斜路由",
     "residual": "含残差",
+    "batch-invariant": "批不变",
     "under expert parallelism": "在专家并行时",
     "for FP8 linear layers below 32 rows": "对少于 32 行的 FP8 线性层",
     **{f"decode, {count} at once": f"解码，并发 {count}" for count in (1, 16, 128)},

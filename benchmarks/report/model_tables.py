@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from benchmarks import results
-from benchmarks.report import summaries, tables
+from benchmarks.report import labels, summaries, tables
 from benchmarks.report.markdown import table
 from benchmarks.results import Results
 
 _THROUGHPUT = """\
 Tokens a second are the median of rounds in which the engines take turns, with the second slowest
-and second fastest round in brackets. "Control" is the speed-up of a second stock engine, and so is
-noise. "GPU time" is stock's time with a kernel running over ours. "GPU busy" is that time's share
-of our wall clock: where it is low, the host sets the pace."""
+and second fastest round in brackets. "GPU time" is stock's time with a kernel running over ours.
+"GPU busy" is that time's share of our wall clock: where it is low, the host sets the pace."""
+_CONTROL = '\n"Control" is the speed-up of a second stock engine, and so is noise.'
 _AGREEMENT = """\
 Each figure is the mean absolute difference from the log-probabilities of stock vLLM's prefill on
 the same tokens. Stock vLLM's own decode shows how far rounding alone moves them. "Wrong experts"
@@ -37,7 +37,7 @@ def _engine(run: Results) -> list[str]:
         name, figures = f"{row['op']}, {row['layers']} layers", row["agreement"]
         keys = "prefill", "decode", "stock", "wrong", "spread"
         gaps = [f"{figures[key]:.3f}" if key in figures else "" for key in keys]
-        agreements.append([name, *gaps, f"`{(run | row)['commit']}`"])
+        agreements.append([name, *gaps, labels.commit(run | row)])
 
         for title, load in row["workloads"].items():
             rates, busy = load["tokens_per_second"], load["busy_us_per_token"]
@@ -57,13 +57,18 @@ def _engine(run: Results) -> list[str]:
     sides = ["stock, tokens/s", "plugin, tokens/s", "speed-up", "control", "GPU time", "GPU busy"]
     distances = ["our prefill", "our decode", "stock's decode", "wrong experts"]
     distances += ["their standard deviation", "commit"]
+    header = ["model", "workload", *sides]
+
+    if not any(line[header.index("control")] for line in speeds):
+        speeds = [[c for h, c in zip(header, s, strict=True) if h != "control"] for s in speeds]
+        header.remove("control")
 
     return [
         f"## vLLM's engine on {run['gpu']}",
         _provenance(run),
         tables.figure(run, "engine") * bool(speeds),
-        _THROUGHPUT,
-        table(["model", "workload", *sides], speeds),
+        _THROUGHPUT + _CONTROL * ("control" in header),
+        table(header, speeds),
         "\n".join(
             f"- For {row['op']}, stock ran without {names}."
             for row in results.timed_models(run)

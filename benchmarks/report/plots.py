@@ -62,9 +62,10 @@ def draw_engine(run: Results, folder: Path) -> None:
         axes.margins(y=0.12)
 
     panels[0].set_ylabel("Tokens a second, plugin / stock")
-    figure.supxlabel(
-        "whiskers: spread; dashed line: parity; diamonds: a second stock engine", size=9
-    )
+    loads = [load for row in rows for load in row["workloads"].values()]
+    control = any("control" in load["tokens_per_second"] for load in loads)
+    key = "whiskers: spread; dashed line: parity" + "; diamonds: a second stock engine" * control
+    figure.supxlabel(key, size=9)
     folder.mkdir(parents=True, exist_ok=True)
     figure.savefig(folder / f"engine-{data.stem(run)}.png", dpi=100)
 
@@ -126,9 +127,8 @@ def operator(run: Results, op: str, where: str) -> Figure:
 
     for place, (shape, by_count) in enumerate(curves.items(), 1):
         axes = parts[1].add_subplot(-(-len(curves) // 4), min(len(curves), 4), place)
-        _curve(
-            axes, f"{labels.model(op, shape)}\n{shape}", by_count, rivals, labelled=place % 4 == 1
-        )
+        title = "\n".join(dict.fromkeys((labels.model(op, shape), shape)))
+        _curve(axes, title, by_count, rivals, labelled=place % 4 == 1)
 
     for axes, (title, rows) in zip(
         parts[0].subplots(len(panels), squeeze=False).flat, panels.items(), strict=True
@@ -141,7 +141,7 @@ def operator(run: Results, op: str, where: str) -> Figure:
             axes.bar_label(axes.bar(range(len(rows)), [row["us"] for row in rows], 0.6), fmt="%.1f")
             axes.set_ylabel("Our time, µs\n(no rival ran)")
 
-        crowded = max(len(part) for row in rows for part in labels.parts(row)) * len(rows) > 125
+        crowded = max(len(part) for row in rows for part in labels.parts(row)) * len(rows) > 115
         names = [(", " if crowded else "\n").join(labels.parts(row)) for row in rows]
         axes.set_title(title, loc="left", fontsize=10)
         axes.set_xticks(range(len(rows)), names, fontsize=8)

@@ -103,8 +103,7 @@ def basis(run: Results, ops: Sequence[str]) -> str:
 
 def stamps(rows: Sequence[Row]) -> str:
     each = dict.fromkeys(
-        say(f"on {r['date']} at commit `{r['commit']}`", f"{r['date']}，提交 `{r['commit']}`")
-        for r in rows
+        say(f"on {r['date']} at commit ", f"{r['date']}，提交 ") + labels.commit(r) for r in rows
     )
 
     return say(f"Measured {' and '.join(each)}.", f"测量于 {'；'.join(each)}。")
@@ -133,7 +132,7 @@ def engine(run: Results) -> str:
                 term(min(ours, key=ours.__getitem__)),
                 _range(list(control.values())),
                 without(run, row),
-                f"`{(run | row)['commit']}`",
+                labels.commit(run | row),
             ]
         )
 

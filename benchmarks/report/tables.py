@@ -10,10 +10,11 @@ from benchmarks.results import Results, Row
 _LEGEND = """\
 Times are microseconds a call, the median of CUDA-graph replays. A speed-up is the rival's time over
 ours, so below 1 we lose. "Ceiling" is the share of the read bandwidth or the cuBLAS rate, whichever
-binds. That rate is no bound: cuBLAS runs at the power limit, so a shorter case at a higher clock,
-or a faster kernel, can pass 100%. "Eager" is the time of a call from Python. "Error" is relative,
-in norm, against the reference. The weights and inputs are random. A case marked * is too small for
-its inputs to leave the L2 cache, and one marked † was timed under sustained load."""
+binds. Both are measured rates and no bounds, so a faster kernel can pass 100%. So can a short case,
+whose clock is higher than cuBLAS's at the power limit. "Eager" is the time of a call from Python.
+"Error" is relative, in norm, against the reference. The weights and inputs are random. A case
+marked * is too small for its inputs to leave the L2 cache, and one marked † was timed under
+sustained load."""
 METHODS = {
     data.SPACED: "a plain kernel follows each call, as in a model, and its time is taken off",
     data.BACK_TO_BACK: "no kernel runs between the calls, which flatters our small cases",
@@ -150,8 +151,13 @@ def missing_rivals(rows: list[Row]) -> str:
         for rival_and_reason in row["missing"].items():
             missing.setdefault(rival_and_reason, []).append(row["case"])
 
+    def named(cases: list[str]) -> str:
+        return f"all {len(rows)} cases" if len(cases) == len(rows) > 1 else "; ".join(cases)
+
+    # CUDA follows an error with advice on where to look it up.
     return "\n".join(
-        f"- {labels.rival(rival)} is missing from {'; '.join(cases)}: {reason}"
+        f"- {labels.rival(rival)} is missing from {named(cases)}: "
+        + reason.partition(" Search for `cuda")[0]
         for (rival, reason), cases in missing.items()
     )
 

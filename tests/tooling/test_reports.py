@@ -113,6 +113,33 @@ def test_the_summary_names_the_worst_of_all_cases_and_what_is_left_out():
     assert "Not measured: `fp8_moe`" in notes
 
 
+@pytest.mark.parametrize(
+    ("stored", "shown"),
+    [
+        ("ab" * 20, "ab" * 6),
+        ("ab" * 20 + "-dirty", "ab" * 6 + "-dirty"),
+        ("a-release", "a-release"),
+    ],
+)
+def test_a_whole_hash_is_shortened(stored, shown):
+    assert f"`{shown}`" in summaries.stamps([row("op", "1", commit=stored)])
+
+
+def test_a_rival_that_never_ran_is_named_once():
+    rows = [row("op", case, missing={"humming": "no PTX"}) for case in "12"]
+
+    assert tables.missing_rivals(rows) == "- Humming is missing from all 2 cases: no PTX"
+    assert "missing from 1; 2: no PTX" in tables.missing_rivals([*rows, row("op", "3")])
+
+
+@pytest.mark.parametrize("recorded", [{}, {"protocol": {"warm_up": 1, "calls": 1, "rounds": 1}}])
+def test_contest_results_from_before_the_public_cases_say_so(recorded):
+    found = run([row("mla_rope_cache", "1x32", **recorded)])
+    text = contest.scores({"contest": [found], "portable": []})
+
+    assert ("older results" in text) == (not recorded)
+
+
 def test_the_labels_of_many_level_bars_do_not_collide():
     rivals = dict.fromkeys(("marlin", "humming", "machete"), 20)
     spreads = {side: [20, 20] for side in ("ours", *rivals)}
