@@ -82,7 +82,7 @@ def values_of(pairs: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rows_last(words: tl.tensor) -> tl.tensor:
+def values_rows_last(words: tl.tensor) -> tl.tensor:
     """Return each code * 2^-14 in fp32, on the axes of `run_tiles.rows_last`."""
     first, second, third, fourth = _opened(run_tiles.rows_last(words))
     pair = tl.arange(0, 4)[None, :, None, None, None]

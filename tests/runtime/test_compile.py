@@ -279,6 +279,52 @@ def test_int4_gemm(rows, options):
     assert all(count(step, r"LDGSTS\.E ") <= 4 for step in product_loops(code))
 
 
+def nvfp4_weight(*shape):
+    *rows, k = shape
+    tensors = meta(*rows, k // 2, dtype=torch.uint8), meta(*rows, k // 16, dtype=E4M3)
+
+    return ntops_quant.pack_nvfp4_weight(*tensors, meta(dtype=F32))
+
+
+def channel_weight(*shape):
+    scales = meta(*shape[:-1], 1, dtype=F32)
+
+    return ntops_quant.pack_fp8_weight(meta(*shape, dtype=E4M3), scales, block=(1, -1))
+
+
+def generic_linear(weight, rows, dtype=BF16, **options):
+    return ntops_quant.linear(meta(rows, 4096, dtype=dtype), weight(28672, 4096), **options)
+
+
+def generic_layer(weight, tokens, **options):
+    routes = meta(tokens, 8, dtype=torch.int32), meta(tokens, 8, dtype=F32)
+    n = 768 if options.get("activation") == "relu2" else 1536
+    weights = weight(128, n, 2048), weight(128, 2048, 768)
+
+    return ntops_quant.moe(meta(tokens, 2048), *routes, *weights, **options)
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(1, F16), (9000, BF16)])
+def test_nvfp4_gemm(rows, dtype):
+    code, *_ = compiled(lambda: generic_linear(nvfp4_weight, rows, dtype))
+    assert_weights_go_from_registers_to_wgmma(code)
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(1, F16), (9000, BF16)])
+def test_fp8_weights_with_16_bit_inputs_are_on_the_16_bit_tensor_cores(rows, dtype):
+    code, *_ = compiled(lambda: generic_linear(channel_weight, rows, dtype))
+
+    assert count(code, "HGMMA") and not count(code, SPILL)
+
+
+@pytest.mark.parametrize("activation", ["silu", "relu2"])
+def test_fp8_experts_with_16_bit_inputs(activation):
+    options = {"activation": activation, "weights_on_input": True}
+    kernels = compiled(lambda: generic_layer(channel_weight, 128, **options))
+
+    assert sum(count(code, "HGMMA") > 0 for code in kernels) == 2
+
+
 @pytest.mark.usefixtures("both_paths")
 @pytest.mark.parametrize(
     "options",

@@ -1,8 +1,10 @@
 """Each GPU's path compiles and fits its shared memory. CI adds the other Tritons."""
 
+import collections
 import itertools
 import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +14,16 @@ from ntops_quant.runtime.compat import TRITON
 from ntops_quant.runtime.compiler import offline
 from tests.calls import NAMES, make
 from tests.machine_code import meta, mixes_rows
-from tests.runtime.test_compile import fp8_layer, int4_weight, layer, linear, rope
+from tests.runtime.test_compile import (
+    channel_weight,
+    fp8_layer,
+    generic_linear,
+    int4_weight,
+    layer,
+    linear,
+    nvfp4_weight,
+    rope,
+)
 
 pytestmark = pytest.mark.cpu
 
@@ -25,6 +36,9 @@ CALLS = {
     "widened": lambda: linear(4096, 7168),
     "fp8 experts": lambda: fp8_layer(4096),
     "int4": lambda: ntops_quant.int4_linear(meta(999, 4096), int4_weight(4096, 4096, zeros=True)),
+    "nvfp4": lambda: generic_linear(nvfp4_weight, 999),
+    "fp8 by channel": lambda: generic_linear(channel_weight, 999, input_quant="fp8_per_token"),
+    "16-bit inputs": lambda: generic_linear(channel_weight, 999),
     "rope": lambda: rope("fp8_ds_mla"),
     **{
         name: lambda name=name: make(name).on_meta().run()
@@ -111,3 +125,17 @@ def test_no_scan_is_shorter_than_a_warp(name, gpu):
 def test_no_reduction_mixes_rows_in_a_tile_of_fewer_groups_than_lanes(gpu, monkeypatch):
     monkeypatch.setattr(tuning, "cast", lambda *_: tuning.CastTiles(4, 128, warps=1))
     assert_fits(lambda: ntops_quant.int4_quant(meta(64, 4096)), gpu)
+
+
+def test_device_functions_that_may_meet_in_a_kernel_have_different_names():
+    """Triton 3.1 knows a function by its name and its arguments' types, whatever its module."""
+    files = collections.defaultdict(list)
+
+    for file in Path(ntops_quant.__file__).parent.rglob("*.py"):
+        for name in re.findall(r"@triton.jit\ndef (\w+)", file.read_text(encoding="utf-8")):
+            files[name].append(file.name)
+
+    # A kernel has one format's decoder.
+    shared = [name for name, found in files.items() if found[1:] and {*found} != {"tile.py"}]
+
+    assert files and shared == []

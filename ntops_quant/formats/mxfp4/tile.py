@@ -55,7 +55,7 @@ def decode_by_shifts(
     """This is `decode_relative` without joins, on the axes of `run_tiles.rows_last`."""
     groups: tl.constexpr = words.shape[0] * 2
     slabs: tl.constexpr = words.shape[1] * words.shape[2] // 128
-    codes = e2m1.rows_last(words)
+    codes = e2m1.values_rows_last(words)
     byte = tl.trans(tl.reshape(_plain_scale_bytes(scales), (slabs * 16, groups)))
     factors = scaling.decode_e8m0(tl.reshape(byte, (groups, 1, 1, 1, slabs * 16))) * 2.0**-112
     values = tl.reshape(codes * factors, (groups * 32, slabs * 16))

@@ -57,7 +57,7 @@ def decode_by_shifts(
     word = tl.permute(tl.reshape(scales, (chunks, rows // 16, 8, 2)), (0, 1, 3, 2))
     byte = tl.reshape(word, (chunks, 1, rows)) >> tl.arange(0, 4)[None, :, None] * 8 & 0x7F
     factors = (byte << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 2.0**15
-    codes = tl.reshape(e2m1.rows_last(words), (chunks * 4, 16, rows))
+    codes = tl.reshape(e2m1.values_rows_last(words), (chunks * 4, 16, rows))
     values = codes * tl.reshape(factors, (chunks * 4, 1, rows))
 
     return tl.trans(tl.reshape(values, (chunks * 64, rows)).to(dtype))
