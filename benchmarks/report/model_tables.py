@@ -92,7 +92,7 @@ def _perplexity(run: Results) -> list[str]:
         for row in run["rows"]
     ]
     checks = [
-        [f"`{name}`", str(len(errors)), f"{max(errors):.2g}"]
+        [f"`{name}`", row["op"], str(len(errors)), f"{max(errors):.2g}"]
         for row in run["rows"]
         for name, errors in row["checks"].items()
     ]
@@ -105,7 +105,8 @@ def _perplexity(run: Results) -> list[str]:
         table(["weights", "KV cache", "perplexity", "weights, MB", "cache, bytes a token"], lines),
         "The kernels repeated a sample of those calls, on the real weights and activations:"
         * bool(checks),
-        table(["kernel", "calls", "largest error in norm"], checks) * bool(checks),
+        table(["kernel", "weights, KV cache", "calls", "largest error in norm"], checks)
+        * bool(checks),
     ]
 
 

@@ -157,6 +157,19 @@ def test_a_tokens_bits_can_ignore_the_batch(kind, cast):
         assert_same_bits(part, whole[:count])
 
 
+@pytest.mark.parametrize(("kind", "cast"), [("fp8", GROUP), ("channel", TOKEN), ("channel", None)])
+def test_a_grouped_rows_bits_can_ignore_the_batch(kind, cast):
+    rows, k = (2000, 1024) if DEVICE.type == "cuda" else (70, 256)
+    x, packed = randn(rows, k), weight(kind, 2, 128, k)[0]
+
+    def first(count):
+        offs, options = torch.tensor([2, count], device=DEVICE), {"batch_invariant": True}
+
+        return nq.grouped_gemm(x[:count], packed, offs, input_quant=cast, **options)
+
+    assert_same_bits(first(5), first(rows)[:5])
+
+
 def test_an_fp8_weight_follows_its_tensors_and_keeps_their_dtypes():
     packed, stored = weight("fp8", 16, 128)
     x = randn(2, 128)
