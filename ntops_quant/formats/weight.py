@@ -87,6 +87,9 @@ class PackedWeight(torch.nn.Module):
         if (inner := self.shape[1] // 2) % 16:
             checks.fail("down", "have a multiple of 16 columns", inner)
 
+    def check_reload(self, name: str, numbers: list[int], dtype: torch.dtype) -> None:
+        """Check that a kernel chosen for weights with these `numbers` reads this one rightly."""
+
     def as_tensors(self) -> tuple[list[torch.Tensor], list[int]]:
         """Return what a registered op takes in place of these weights."""
         return [tensor for tensor in self._buffers.values() if tensor is not None], self._numbers

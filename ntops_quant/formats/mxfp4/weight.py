@@ -54,6 +54,14 @@ class Mxfp4Weight(PackedWeight):
 
         return Encoded(self.shape, decoder, self.words, self.scales, None, self.row_scales)
 
+    def check_reload(self, name: str, numbers: list[int], dtype: torch.dtype) -> None:
+        if numbers[0] <= (limit := spread.MAX_SPREAD[dtype]) < self.spread:
+            raise RuntimeError(
+                f"The scales in a row of the reloaded `{name}` must lie within 2^{limit} of each"
+                f" other, as the captured graphs assume; got 2^{self.spread}. Restart the engine"
+                " with these weights."
+            )
+
     def as_tensors(self) -> tuple[list[torch.Tensor], list[int]]:
         tensors: Any = list(self._buffers.values())  # Each call asks, and `__getattr__` is slow.
 

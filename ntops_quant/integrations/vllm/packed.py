@@ -8,7 +8,6 @@ import torch
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
-from ntops_quant.formats.mxfp4.spread import MAX_SPREAD
 from ntops_quant.formats.registry import FORMATS
 from ntops_quant.formats.weight import PackedWeight
 from ntops_quant.integrations.vllm.sources import Source
@@ -75,18 +74,12 @@ class Packed:
         """Let go of the tensors of the last call, which may be an offloaded layer's copies."""
         vars(getattr(layer, self.names[0])).pop(_KEPT, None)
 
-    def _accept(self, weight: Any) -> list[torch.Tensor]:
+    def _accept(self, weight: PackedWeight) -> list[torch.Tensor]:
         """Return the tensors of `weight`, if the kernel that graphs have captured can read them."""
+        if self.numbers:
+            weight.check_reload(self.names[0], self.numbers, self._dtype)
+
         tensors, numbers = weight.as_tensors()
-        spread, limit = getattr(weight, "spread", 0), MAX_SPREAD[self._dtype]
-
-        if self.numbers and self.numbers[0] <= limit < spread:
-            raise RuntimeError(
-                f"The scales in a row of the reloaded `{self.names[0]}` must lie within 2^{limit}"
-                f" of each other, as the captured graphs assume; got 2^{spread}. Restart the"
-                " engine with these weights."
-            )
-
         self.numbers, self.shape = list(map(max, numbers, self.numbers or numbers)), weight.shape
 
         return tensors
