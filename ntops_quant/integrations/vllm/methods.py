@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.model_loader import ShardedStateLoader
 from vllm.model_executor.model_loader.reload import inplace
 
@@ -23,7 +24,7 @@ _SAVE, _FINALIZE = ShardedStateLoader.save_model, inplace.finalize_model_weights
 
 class Method:
     noun: ClassVar[str]  # In the log.
-    suffix: ClassVar[str]  # Of the operators' names.
+    suffix: ClassVar[str]  # Of the operators' names, and its key in `--quantization-config`.
     prefixes: ClassVar[tuple[str, ...]]  # Of each weight's parameters.
 
     supports_pre_processed_weights = False
@@ -119,6 +120,9 @@ def take_over(module: Any, ours: type[Method]) -> None:
             **source.obstacles,
             **ours.obstacles(source, layer),
             f"the activations are {dtype}": dtype.itemsize != 2,
+            "`--quantization-config` sets an `activation`": (
+                not source.online and _overrides_inputs(ours.suffix)
+            ),
         }
 
         if not layers.serves(*ours.names(source), obstacles, *ours.traits(layer)):
@@ -131,6 +135,14 @@ def take_over(module: Any, ours: type[Method]) -> None:
     module.resolve_quant_method = resolve
     ShardedStateLoader.save_model = staticmethod(_save)
     inplace.finalize_model_weights = _finalize_packed_reload
+
+
+def _overrides_inputs(kind: str) -> bool:
+    """vLLM honours such a wish as it picks a kernel. Only an online method shows it to us."""
+    asked = getattr(get_current_vllm_config().model_config, "quantization_config", None)
+    specs = getattr(asked, kind, None), *(getattr(asked, "targets", None) or {}).values()
+
+    return any("activation" in getattr(spec, "fields_set", ()) for spec in specs)
 
 
 @functools.cache

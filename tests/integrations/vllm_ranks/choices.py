@@ -178,6 +178,21 @@ def test_other_layers_are_left_with_a_reason(tmp_path, log):
     ]
 
 
+@pytest.mark.parametrize(
+    ("asked", "left"),
+    [
+        ({"moe": {"activation": None}}, True),
+        ({"targets": {"re:.*experts": {"activation": None}}}, True),
+        ({"linear": {"activation": None}}, False),
+    ],
+)
+def test_a_chosen_cast_of_the_inputs_is_left(asked, left, tmp_path, log):
+    with host.configured(GPT_OSS, tmp_path, quantization_config=asked) as config:
+        assert served(experts(config)) is not left
+
+    assert [line.endswith("sets an `activation`") for line in log] == [True] * left
+
+
 def test_compiled_graphs_are_keyed_by_what_chooses_the_layers(monkeypatch):
     monkeypatch.setenv("NTOPS_QUANT_PORTABLE", "1")
     factors = vllm.envs.compile_factors()
