@@ -75,9 +75,10 @@ class Fp8(Format):
 
     def read(self, stored: StoredWeight, device: torch.device) -> list[torch.Tensor]:
         codes, scale = (stored.tensors[role].to(device) for role in self.suffixes)
-        single = codes.ndim == 2 and scale.ndim < 2 and stored.spec.block == _TENSOR
+        block: Any = stored.spec.block
+        single = codes.ndim == 2 and scale.ndim < 2 and block == _TENSOR
 
-        return [codes, scale if single else scale.reshape(_grid(codes, stored.spec.block))]
+        return [codes, scale if single else scale.reshape(scales.grid("weight", codes, block))]
 
     def decode(self, stored: StoredWeight, device: torch.device) -> torch.Tensor:
         codes, scale = self.read(stored, device)
@@ -150,10 +151,6 @@ def _are_pow2(scale: torch.Tensor) -> bool:
     return scale.is_meta or bool((scales.values(scale).frexp().mantissa == 0.5).all())
 
 
-def _grid(codes: torch.Tensor, block: Any) -> tuple[int, ...]:
-    return scales.grid("weight", codes, block)
-
-
 def _block(stored: StoredWeight, declared: tuple[int, int] | None) -> tuple[int, int]:
     codes, scale = stored.tensors["codes"], stored.tensors["scales"]
 
@@ -165,7 +162,7 @@ def _block(stored: StoredWeight, declared: tuple[int, int] | None) -> tuple[int,
     grid = scale.shape[::2] if scale.shape[1::2] == (1, 1) and codes.ndim == 2 else scale.shape
     blocks = declared or _USUAL[0], *_USUAL
 
-    if block := next((block for block in blocks if _grid(codes, block) == grid), None):
+    if block := next((b for b in blocks if scales.grid("weight", codes, b) == grid), None):
         return block
 
     expected = f"have a scale for the tensor, each row, or each block of {blocks[0]}"

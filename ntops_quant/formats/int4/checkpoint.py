@@ -93,12 +93,7 @@ class Int4(Format):
 
     def decode(self, stored: StoredWeight, device: torch.device) -> torch.Tensor:
         source, words = _source(stored), stored.tensors["codes"].to(device)
-
-        if source.layout == "awq":
-            codes = _fields(words, 4, awq=True).mT
-        else:
-            codes = _fields(words if source.layout == LAYOUT else words.mT, source.bits)
-
+        codes = _fields(layouts.read_codes(words, source.layout), source.bits)
         columns = torch.arange(stored.shape[-1]) // source.group
         columns = columns if source.columns is None else source.columns
         scales, zeros = (t.float()[..., columns] for t in _groups(stored, device))
@@ -179,10 +174,9 @@ def _source(stored: StoredWeight) -> _Source:
     return stored.source or _Source(LAYOUT, 4, (stored.spec.block or (1, 1))[1], None)
 
 
-def _fields(words: torch.Tensor, bits: int, awq: bool = False) -> torch.Tensor:
-    """Open the last axis of int32 `words` into fields of `bits`."""
-    places = (0, 4, 1, 5, 2, 6, 3, 7) if awq else range(32 // bits)
-    shifts = torch.tensor(places, dtype=torch.int32, device=words.device) * bits
+def _fields(words: torch.Tensor, bits: int) -> torch.Tensor:
+    """Open the last axis of integer `words` into fields of `bits`, the lowest first."""
+    shifts = torch.arange(0, 8 * words.itemsize, bits, dtype=words.dtype, device=words.device)
 
     return (words[..., None] >> shifts & 2**bits - 1).flatten(-2).to(torch.uint8)
 
@@ -196,11 +190,12 @@ def _groups(stored: StoredWeight, device: torch.device) -> tuple[torch.Tensor, t
     if words is None:
         return scales, torch.full_like(scales, 8, dtype=torch.uint8)
 
-    zeros = _fields(
-        words.to(device).mT if layout == LAYOUT else words.to(device), bits, layout == "awq"
-    )
+    if bits == 4:
+        return scales, layouts.read_zeros(words.to(device), layout, stored.shape[-2])
 
-    return scales, (zeros[..., : stored.shape[-2]].mT + (layout == "gptq")) & 2**bits - 1
+    zeros = _fields(words.to(device), bits)[..., : stored.shape[-2]].mT
+
+    return scales, (zeros + (layout == "gptq")) & 2**bits - 1
 
 
 def _check_shapes(stored: StoredWeight, layout: str) -> int:

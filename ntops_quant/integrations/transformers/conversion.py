@@ -228,7 +228,7 @@ class _Plan:
         for n, k in shapes:
             reason = reason or fmt.obstacle(fmt.choose([k], **self._choices), n, k)
 
-        if not reason and (dtype := next(module.parameters()).dtype) not in rules.HALVES:
+        if not reason and (dtype := next(module.parameters()).dtype) not in checks.HALVES:
             checks.fail(name, "be in bf16 or fp16, as its inputs will be", dtype, TypeError)
 
         self._widths |= {k for _, k in shapes if not reason}

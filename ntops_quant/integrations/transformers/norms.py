@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ntops_quant import nn
+from ntops_quant import nn, reference
 
 # The second is a decoding step, for which some classes drop an axis.
 _SHAPES = ((2, 2), (2, 1))
@@ -47,12 +47,16 @@ def options(module: Any) -> dict[str, Any] | None:
 
     for group, before, activation in itertools.product(groups, (True, False), ("silu", "sigmoid")):
         if group and size % group == 0:
-            got = (_formula(*pair, twin.weight, eps, group, before, activation) for pair in inputs)
+            found: dict[str, Any] = {
+                "eps": eps,
+                "group_size": None if group == size else group,
+                "norm_before_gate": before,
+                "activation": activation,
+            }
+            got = (reference.rms_norm_gated(x, twin.weight, z, **found) for x, z in inputs)
 
             if all(map(_same, got, wanted)):
-                found = {"eps": eps, "group_size": None if group == size else group}
-
-                return found | {"norm_before_gate": before, "activation": activation}
+                return found
 
     return None
 
@@ -62,22 +66,6 @@ def build(module: Any, arguments: dict[str, Any]) -> nn.RMSNormGated:
     norm.weight = module.weight
 
     return norm
-
-
-def _formula(
-    x: torch.Tensor,
-    z: torch.Tensor,
-    weight: torch.Tensor,
-    eps: float,
-    group: int,
-    before: bool,
-    activation: str,
-) -> torch.Tensor:
-    gate = z.sigmoid() * (z if activation == "silu" else 1)
-    groups = (x if before else x * gate).unflatten(-1, (-1, group))
-    y = torch.nn.functional.rms_norm(groups, (group,), eps=eps).flatten(-2) * weight
-
-    return y * gate if before else y
 
 
 def _same(got: torch.Tensor, want: Any) -> bool:

@@ -6,6 +6,7 @@ import torch
 from transformers import modeling_utils
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 
+from ntops_quant import checks
 from ntops_quant.formats.config import METHOD
 from ntops_quant.integrations.transformers import (
     accounting,
@@ -13,7 +14,6 @@ from ntops_quant.integrations.transformers import (
     experts,
     layers,
     report,
-    rules,
     skeleton,
 )
 
@@ -77,7 +77,7 @@ class Quantizer(HfQuantizer):
         if settings.get("dequantize"):
             return plan.prepare(report.ASKED)
 
-        return plan.prepare(None if dtype in rules.HALVES else f"the model runs in {dtype}")
+        return plan.prepare(None if dtype in checks.HALVES else f"the model runs in {dtype}")
 
     def postprocess_model(self, model: Any, **_: Any) -> Any:
         plan, config, spare = self.__dict__.pop("_plan")

@@ -12,7 +12,6 @@ from transformers.pytorch_utils import Conv1D
 from ntops_quant.integrations.transformers import readers
 
 LINEARS = (torch.nn.Linear, Conv1D)
-HALVES = (torch.bfloat16, torch.float16)
 
 # Classes whose `forward` is `x @ weight.T + bias`, or with `Conv1D`, `x @ weight + bias`.
 _AFFINE = ("Linear", "Conv1D", "FalconLinear", "FP8Linear")
