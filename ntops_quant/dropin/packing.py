@@ -25,10 +25,8 @@ _LATEST, _CAPTURED = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 @torch.compiler.disable
 def packed(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight:
     given = [t.view(torch.uint8).mT[(None,) * (3 - t.ndim)] for t in (blocks, scales)]
-    storage, place = (
-        blocks.untyped_storage(),
-        (blocks.storage_offset(), blocks.shape, blocks.stride()),
-    )
+    storage = blocks.untyped_storage()
+    place = blocks.storage_offset(), blocks.shape, blocks.stride()
     views = _LATEST.setdefault(storage, {})
     copy = views.get(place)
 

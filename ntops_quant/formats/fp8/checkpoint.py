@@ -53,11 +53,9 @@ class Fp8(Format):
 
     def recognise(self, stored: StoredWeight, declared: QuantSpec) -> bool:
         codes = stored.tensors["codes"]
+        is_fp8 = str(codes.dtype).startswith(("torch.float8_e4", "torch.float8_e5"))
 
-        if (
-            not str(codes.dtype).startswith(("torch.float8_e4", "torch.float8_e5"))
-            or codes.ndim < 2
-        ):
+        if not is_fp8 or codes.ndim < 2:
             return False
 
         scale, cast = stored.take("scales", *SCALES, required=True), declared.input_quant

@@ -49,13 +49,12 @@ class Int4(Format):
                 "quant_method", f"be 'gptq' or 'awq', to tell how to read `{key}`", "neither"
             )
 
-        scales = stored.take("scales", "_scale" if layout == LAYOUT else ".scales", required=True)
-        needed = layout != LAYOUT or declared.zero_points
-        zeros = stored.take(
-            "zeros", "_zero_point" if layout == LAYOUT else ".qzeros", required=needed
-        )
+        auto = layout != LAYOUT  # AutoGPTQ's names, which AutoAWQ shares.
+        scales = stored.take("scales", ".scales" if auto else "_scale", required=True)
+        needed = auto or declared.zero_points
+        zeros = stored.take("zeros", ".qzeros" if auto else "_zero_point", required=needed)
         bits = _check_shapes(stored, layout)
-        k, count = stored.shape[-1], scales.shape[-1 if layout == LAYOUT else -2]
+        k, count = stored.shape[-1], scales.shape[-2 if auto else -1]
         group = _group(stored, declared, count)
         source = _Source(layout, bits, group, _scattered(stored, declared, group))
         middle = _SEVENS if layout == "gptq" else _EIGHTS
@@ -217,11 +216,10 @@ def _check_shapes(stored: StoredWeight, layout: str) -> int:
         sizes = -(-n * bits // 32), scales.shape[-2:][::order][1]
         checks.tensor(keys["zeros"], zeros, (torch.int32,), (*batch, *sizes[::order]), None, why)
 
+    shape = stored.take("shape", "_shape")
+
     # Stacked experts may have one shape, or one each.
-    if (shape := stored.take("shape", "_shape")) is not None and shape.flatten()[-2:].tolist() != [
-        n,
-        k,
-    ]:
+    if shape is not None and shape.flatten()[-2:].tolist() != [n, k]:
         checks.fail(keys["shape"], f"be {[n, k]}{why}", shape.tolist())
 
     return bits
@@ -242,12 +240,9 @@ def _group(stored: StoredWeight, declared: QuantSpec, count: int) -> int:
 
 def _scattered(stored: StoredWeight, declared: QuantSpec, group: int) -> torch.Tensor | None:
     k = stored.shape[-1]
+    columns = stored.take("g_idx", "_g_idx", ".g_idx", required=declared.act_order and group < k)
 
-    if (
-        columns := stored.take(
-            "g_idx", "_g_idx", ".g_idx", required=declared.act_order and group < k
-        )
-    ) is None:
+    if columns is None:
         return None
 
     checks.tensor(stored.keys["g_idx"], columns, checks.INDICES, (k,))

@@ -45,10 +45,9 @@ def parse(method: str, settings: Settings) -> Rules:
     }
     changes |= settings.get("extra_config") or {}
     base = _changed(QuantSpec("int4", layout=layout), settings)
+    rules = {name: _changed(base, Settings(own, name)) for name, own in changes.items()}
 
-    return {name: _changed(base, Settings(own, name)) for name, own in changes.items()} | {
-        "re:": base
-    }
+    return rules | {"re:": base}
 
 
 def _changed(spec: QuantSpec, settings: Settings) -> QuantSpec:

@@ -36,7 +36,7 @@ def check_complete(plan: Skeleton) -> None:
     stacks = collections.defaultdict(set)
 
     for name in filter(router.expects, (*plan.weights, *plan.plain)):
-        target, converter, _ = router.route(name)
+        target, converter = router.route(name)
         patterns = converter.target_patterns if converter else [""]
         filled |= {target.replace(patterns[0], pattern) for pattern in patterns}
 

@@ -128,14 +128,13 @@ class _Plan:
         self.owners: dict[str, Any] = {}  # The outermost transformers models, by their prefixes.
 
         for name, module in self.modules.items():
-            if isinstance(module, transformers.PreTrainedModel) and not name.startswith(
-                (*self.owners,)
-            ):
+            inner = name.startswith(tuple(self.owners))
+
+            if isinstance(module, transformers.PreTrainedModel) and not inner:
                 self.owners[f"{name}." if name else ""] = module
 
-        self.foreign = next(
-            filter(None, map(describing.foreign_method, self.owners.values())), None
-        )
+        methods = map(describing.foreign_method, self.owners.values())
+        self.foreign = next(filter(None, methods), None)
         self._rearranged = {p: keys.converted_targets(owner) for p, owner in self.owners.items()}
         self._parts = {
             prefix + name: parts

@@ -36,8 +36,8 @@ def as_dict(config: Any) -> dict[str, Any]:
 
 
 def unguarded(config: Any) -> Any:
-    for key, _ in GUARD.items() & {(k, v) for k, v in vars(config).items() if isinstance(v, str)}:
-        delattr(config, key)
+    if vars(config).get("transformers_weights") == GUARD["transformers_weights"]:
+        del config.transformers_weights
 
     return config
 
@@ -51,6 +51,11 @@ def foreign_method(model: Any) -> str | None:
         return None
 
     return getattr(method, "value", method)
+
+
+def origin_of(model: Any) -> Any:
+    """Return the `accounting.Origin` of a model that was loaded with our layers, or None."""
+    return getattr(getattr(model, "hf_quantizer", None), "origin", None)
 
 
 def specs(model: Any) -> dict[str, Any]:
@@ -71,7 +76,7 @@ def declare(model: Any, saved: Saved) -> Config:
 
 def describe(model: Any, renames: bool = True) -> Saved:
     """Describe the layers that a model has now: as they were loaded, or as their format does."""
-    modules, origin = layers.ours(model), getattr(getattr(model, "hf_quantizer", 0), "origin", None)
+    modules, origin = layers.ours(model), origin_of(model)
     ours = {name: _layer(module) for name, module in modules.items()}
     now = {name: layer.spec for name, layer in ours.items()}
     method = str(origin.config.get("quant_method") or METHOD).strip().lower() if origin else METHOD
@@ -146,9 +151,8 @@ def _by_format(model: Any, modules: dict[str, Any], ours: dict[str, Any], origin
         return f"no other method has its {spec.format.upper()} layers"
 
     earlier = as_dict(getattr(model.config, "quantization_config", None))
-    theirs = any(map(_is_codes, model.parameters())) and not any(
-        hasattr(m, "recipe") for m in modules.values()
-    )
+    offloaded = any(isinstance(module, layers.Unpacked) for module in modules.values())
+    theirs = not offloaded and any(map(_is_codes, model.parameters()))
 
     if theirs and earlier.get("quant_method") != described.config["quant_method"]:
         return "it also has quantized layers of transformers'"

@@ -52,9 +52,8 @@ def _split(module: GroupedExperts, state: dict[str, Any], prefix: str, *_: Any) 
 
         if key.endswith("_shape"):
             count, rows, columns = stacked.tolist()
-            stacked = torch.tensor([count * rows // len(keys), columns]).repeat(
-                count, len(keys) // count
-            )
+            parts = len(keys) // count
+            stacked = torch.tensor([rows // parts, columns]).repeat(count, parts)
         elif len(stacked) * stacked.shape[1] < len(keys):  # The gate and up rows share a scale.
             stacked = stacked.repeat_interleave(2, 1)
 

@@ -16,7 +16,6 @@ Job = Callable[[torch.Tensor], dict[str, torch.Tensor]]
 class Route(NamedTuple):
     target: str  # The model's name for the tensor.
     converter: Any
-    pattern: str | None  # The converter's source pattern that matched.
 
 
 class Router:
@@ -52,9 +51,9 @@ class Router:
             direct = core.rename_source_key(name, [], [], self._prefix, self.state)[0]
 
             if direct in self.state:
-                return Route(direct, None, None)
+                return Route(direct, None)
 
-        return Route(target, self._owners.get(pattern), pattern)
+        return Route(target, self._owners.get(pattern))
 
 
 class Rename(core.WeightRenaming):

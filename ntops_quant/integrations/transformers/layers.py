@@ -31,10 +31,8 @@ class Recipe(NamedTuple):
         weights = []
 
         for name, spec in self.specs.items():
-            keys = (name + suffix for suffix in FORMATS[spec.format].suffixes.values())
-            weights.append(
-                FORMATS[spec.format].pack(spec, *(tensors[k] for k in keys if k in tensors))
-            )
+            own = (tensors[key] for key in _keys(name, spec) if key in tensors)
+            weights.append(FORMATS[spec.format].pack(spec, *own))
 
         if self.options is None:
             rest = {name: tensors.get(name) for name in ("bias", "activation_scale")}
@@ -94,9 +92,11 @@ def named(
         grouped.stack(some, count) if count else some[0] for some in zip(*matrices, strict=True)
     )
 
-    return dict(
-        zip((name + s for s in FORMATS[spec.format].suffixes.values()), joined, strict=False)
-    )
+    return dict(zip(_keys(name, spec), joined, strict=False))
+
+
+def _keys(name: str, spec: QuantSpec) -> list[str]:
+    return [name + suffix for suffix in FORMATS[spec.format].suffixes.values()]
 
 
 def for_stored(module: Any, weights: dict[str, StoredWeight], parts: Any) -> Recipe:

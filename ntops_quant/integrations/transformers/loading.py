@@ -37,6 +37,7 @@ _SIDE_FILES = {
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
 }
+_LENIENT = {f"_raise_exceptions_for_{k}": False for k in ("missing_entries", "connection_errors")}
 
 
 def from_pretrained(
@@ -77,10 +78,8 @@ def from_pretrained(
             elif loaded is None and _asks_for_blocks(asked):
                 del options["quantization_config"]
                 spared = asked.get("modules_to_not_convert") or ()
-                quantize, skip = (
-                    quantize or getattr(method, "value", method),
-                    [*conversion.patterns(skip), *spared],
-                )
+                quantize = quantize or getattr(method, "value", method)
+                skip = [*conversion.patterns(skip), *spared]
             elif loaded is not None and method not in (None, declared.get("quant_method")):
                 checks.fail("quantization_config", "be None for a quantized checkpoint", method)
 
@@ -131,12 +130,8 @@ def _holders(config: Any) -> list[tuple[Any, str]]:
 
 
 def _beside(name: Any, hub: dict[str, Any]) -> dict[str, Any]:
-    lenient = {
-        f"_raise_exceptions_for_{k}": False for k in ("missing_entries", "connection_errors")
-    }
-
     for file, method in _SIDE_FILES.items():
-        if path := cached_file(name, file, **hub, **lenient):
+        if path := cached_file(name, file, **hub, **_LENIENT):
             try:
                 return {"quant_method": method} | json.loads(Path(path).read_bytes())
             except (ValueError, TypeError) as error:
@@ -183,9 +178,8 @@ def _load_quantized(
         vars(holder).pop(key, None)
 
     config = copy.deepcopy(options["config"])
-    config.quantization_config = describing.Config(
-        declared=declared, dequantize=dequantize
-    ).to_dict()
+    wrapper = describing.Config(declared=declared, dequantize=dequantize)
+    config.quantization_config = wrapper.to_dict()
     rest = {key: value for key, value in options.items() if key != "quantization_config"}
 
     try:

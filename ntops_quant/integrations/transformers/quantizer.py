@@ -50,10 +50,8 @@ class Quantizer(HfQuantizer):
         if "_pending" not in vars(self):
             return conversions
 
-        (model, dtype, files), settings = (
-            self.__dict__.pop("_pending"),
-            vars(self.quantization_config),
-        )
+        model, dtype, files = self.__dict__.pop("_pending")
+        settings = vars(self.quantization_config)
         config, tensors = settings.get("declared", settings), dict[str, torch.Tensor]()
 
         for file in files:

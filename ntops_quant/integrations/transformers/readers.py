@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 _SETUP = re.compile(r"(^|_)(init|initialize|tie|reset|resized?|load|from|merge|unmerge)(_|$)")
+_BASES = "transformers.modeling_utils", "torch.nn.modules.module"
 
 
 def read_layers(model: torch.nn.Module) -> dict[str, str]:
@@ -36,9 +37,7 @@ def _read_by(kind: type) -> str:
     methods: dict[str, Any] = {}
 
     for base in reversed(kind.__mro__):
-        if not base.__module__.startswith(
-            ("transformers.modeling_utils", "torch.nn.modules.module")
-        ):
+        if not base.__module__.startswith(_BASES):
             methods |= {f"{base.__name__}.{name}": method for name, method in vars(base).items()}
 
     paths = set()

@@ -115,14 +115,14 @@ def _tensors(model: Any, files: list[Path], quantized: Stream, saved: Any, renam
 
         file.unlink()
 
-    origin = getattr(getattr(model, "hf_quantizer", None), "origin", None)
+    origin = describing.origin_of(model)
     stored_name = keys.saved_name(model) if renames else str
 
     for key, tensor in quantized:
         layer, _, last = key.rpartition(".")
 
-        if saved.as_loaded and key in origin.spellings:  # type: ignore[union-attr]
-            stored_key, like, fmt = origin.spellings[key]  # type: ignore[union-attr]
+        if saved.as_loaded and key in origin.spellings:
+            stored_key, like, fmt = origin.spellings[key]
             yield stored_key, FORMATS[fmt].restore(stored_key, tensor, like)
         elif not (saved.as_loaded and last.endswith("_shape")):
             yield f"{stored_name(layer)}.{last}", tensor

@@ -93,9 +93,8 @@ class Skeleton:
                 self.decoded[module] = reason
 
                 for parameter, names in coded.items():
-                    self._decode(
-                        f"{module}.{parameter}".lstrip("."), names, self.router.route(names[0])
-                    )
+                    converter = self.router.route(names[0]).converter
+                    self._decode(f"{module}.{parameter}".lstrip("."), names, converter)
 
         return [keys.Jobs(self._jobs), *self._conversions, keys.Rename(self._table)]
 
@@ -161,10 +160,10 @@ class Skeleton:
             if not reason:
                 self.held[f"{name}.{end}"] = weight
             elif not weight:
-                self._decode(f"{layer}.weight", [f"{stem}.{end}"], None)
+                self._decode(f"{name}.{end}", [f"{stem}.{end}"])
             elif why := self._place(layer, {"weight": [weight]}, None):
                 self.decoded[layer] = why
-                self._decode(f"{layer}.weight", [f"{stem}.{end}"], None)
+                self._decode(f"{name}.{end}", [f"{stem}.{end}"])
 
         return None
 
@@ -187,10 +186,9 @@ class Skeleton:
         self.held |= {} if count or parts else {f"{name}.{p}": w for p, w in firsts.items()}
 
         def job(like: torch.Tensor) -> layers.Tensors:
-            return {
-                f"{name}.{k}": t
-                for k, t in layers.read(recipe, weights, count, like.device).items()
-            }
+            read = layers.read(recipe, weights, count, like.device)
+
+            return {f"{name}.{key}": tensor for key, tensor in read.items()}
 
         sources = (key for some in weights.values() for w in some for key in w.keys.values())
         self._run(job, f"{name}.{next(iter(tensors))}", sources)
@@ -215,15 +213,11 @@ class Skeleton:
 
         return flips
 
-    def _decode(self, target: str, names: list[str], route: keys.Route | None) -> None:
+    def _decode(self, target: str, names: list[str], converter: Any = None) -> None:
         """Load a parameter from weights that may be plain, through its converter if it has one."""
         (module, _, parameter), first = target.rpartition("."), self.weights.get(names[0])
-        converter = route and route.converter
-        flips = (
-            first
-            and not converter
-            and self._flips(self.model.get_submodule(module), parameter, first)
-        )
+        owner = self.model.get_submodule(module)
+        flips = first and not converter and self._flips(owner, parameter, first)
 
         def load(name: str, like: torch.Tensor) -> torch.Tensor:
             if not (weight := self.weights.get(name)):
