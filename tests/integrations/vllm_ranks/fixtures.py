@@ -18,7 +18,7 @@ import ntops_quant
 import ntops_quant_vllm
 from benchmarks.engine.models import MODELS
 from ntops_quant import reference
-from ntops_quant.formats.registry import format_of
+from ntops_quant.formats.registry import FORMATS
 from ntops_quant.integrations.vllm import WARM_UP, layers
 from ntops_quant.runtime import mode
 
@@ -102,7 +102,8 @@ def quick_experts(request, monkeypatch):
     """
 
     def unpacked(weight):
-        spec = (form := format_of(weight)).default
+        form = next(form for form in FORMATS.values() if isinstance(weight, form.weight))
+        spec = form.default
         block = [weight.block] if spec.format == "fp8" else []
 
         return getattr(reference.weights, spec.format.title())(*form.unpack(spec, weight), *block)
