@@ -51,8 +51,8 @@ def _dependent() -> contextlib.AbstractContextManager[None]:
 
 ABLATIONS: dict[str, dict[str, Ablation]] = {
     "mxfp4_grouped_gemm": {
-        "one tile height": _changed(tuning, "packed_experts", heights=_tallest_power_of_two),
-        "two stages": _changed(tuning, "packed_experts", stages=2),
+        "one tile height": _changed(tuning, "mxfp4_grouped_gemm", heights=_tallest_power_of_two),
+        "two stages": _changed(tuning, "mxfp4_grouped_gemm", stages=2),
         "no inline PTX or dependent launch": _changed(
             runtime, "target_of", ptx=False, dependent_launch=False
         ),

@@ -55,7 +55,7 @@ def _labels(word: str, size: int, count: int) -> list[str]:
 
 
 def _pictures() -> dict[str, tuple[str, list[Panel]]]:
-    t1 = tuning.packed_experts(4096, 32, 5760, 2880, "plain", True, HOPPER)
+    t1 = tuning.mxfp4_grouped_gemm(4096, 32, 5760, 2880, "plain", True, HOPPER)
     t2 = tuning.fp8_block_gemm(4096, 4096, 7168, 128, 128, True, False, HOPPER)
     t3, t4 = tuning.rms_norm_gated(128), tuning.mla_rope_cache(128)
     cast, every = tuning.cast(4096 * 7168, 128, True), range(8)

@@ -78,7 +78,7 @@ class WeightOnly(NamedTuple):
 
     def _tiles(self, rows: Rows, role: str) -> tuning.PackedTiles:
         (experts, n, k), count = self.weight.shape, rows.expected
-        tiles = tuning.packed_experts(count, experts, n, k, role, self._narrow, rows.target)
+        tiles = tuning.mxfp4_grouped_gemm(count, experts, n, k, role, self._narrow, rows.target)
         tiles = tiles._replace(heights=(tuning.FEW_ROUTES,)) if rows.few else tiles
 
         # Only an expert layer has kernels that add up splits.

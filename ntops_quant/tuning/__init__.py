@@ -22,7 +22,7 @@ from ntops_quant.tuning.routes import (
     sort_routes,
     sum_routes,
 )
-from ntops_quant.tuning.weight_only import PackedTiles, packed_experts, packed_linear
+from ntops_quant.tuning.weight_only import PackedTiles, mxfp4_grouped_gemm, packed_linear
 
 __all__ = [
     "FEW_ROUTES",
@@ -46,7 +46,7 @@ __all__ = [
     "fp8_block_gemm",
     "fp8_experts",
     "mla_rope_cache",
-    "packed_experts",
+    "mxfp4_grouped_gemm",
     "packed_linear",
     "rms_norm_gated",
     "silu_cast",

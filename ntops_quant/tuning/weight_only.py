@@ -53,7 +53,7 @@ class PackedTiles(NamedTuple):
         return settings | {"schedule": schedule, "dependent_launch": True}
 
 
-def packed_experts(
+def mxfp4_grouped_gemm(
     rows: int, experts: int, n: int, k: int, role: str, narrow: bool, target: Target
 ) -> PackedTiles:
     """The tile's height follows the mean number of rows for an expert.

@@ -114,7 +114,7 @@ def test_the_gate_up_projection_split_along_k(tokens, activation):
     arguments = make(tokens, 4, 4128, 32, activation=activation)
     arguments["topk_ids"][0, 0] = -1
 
-    assert tuning.packed_experts(2 * tokens, 4, 64, 4128, "gate_up", True, HOPPER).splits > 1
+    assert tuning.mxfp4_grouped_gemm(2 * tokens, 4, 64, 4128, "gate_up", True, HOPPER).splits > 1
 
     check(arguments)
 

@@ -83,7 +83,7 @@ def layer(rows, dtype=BF16, **options):
 
 def mxfp4_choices(role):
     return one_count_for_each_choice(
-        lambda m: tuning.packed_experts(-(-m // 4) * 4, 32, 5760, 2880, role, True, HOPPER)
+        lambda m: tuning.mxfp4_grouped_gemm(-(-m // 4) * 4, 32, 5760, 2880, role, True, HOPPER)
     )
 
 
