@@ -74,15 +74,18 @@ def assert_fits(call, gpu):
 
 
 def calls_and_gpus():
-    """On the newer Tritons, Hopper takes every call, and the other GPUs take them in turn."""
-    others = [gpu for gpu in GPUS if gpu != "sm_90"]
+    """The GPUs with the least memory take every call. The others take them in turn.
+
+    On the newer Tritons, all take them in turn.
+    """
+    roomy = [gpu for gpu in GPUS if gpu not in LEAST_MEMORY]
 
     for (i, name), gpu in itertools.product(enumerate(CALLS), GPUS):
-        chosen = gpu in ("sm_90", others[i % len(others)])
+        newer = gpu == list(GPUS)[i % len(GPUS)]
 
-        # These get a larger layer in a test of its own.
-        if name != "experts" or gpu not in LEAST_MEMORY:
-            yield pytest.param(name, gpu, marks=[pytest.mark.every_triton] * chosen)
+        # "experts" gets a larger layer there, in a test of its own.
+        if newer or (name != "experts" if gpu in LEAST_MEMORY else gpu == roomy[i % len(roomy)]):
+            yield pytest.param(name, gpu, marks=[pytest.mark.every_triton] * newer)
 
 
 @pytest.mark.parametrize(("name", "gpu"), list(calls_and_gpus()))

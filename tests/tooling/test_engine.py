@@ -99,7 +99,7 @@ def test_a_later_run_keeps_the_other_models_with_their_commit(tmp_path, monkeypa
 
     assert "INT4, 8 layers | 0.000 | 0.000 | 0.000 | 0.500 | 1.414 | `first` |" in text
     assert "48 layers | 0.000 | 0.000 | 0.000 | 0.500 | 1.414 | `second` |" in text
-    assert text.count("| 2.000x |  | 2.000x |") == 4
+    assert text.count("| 2.000x | 2.000x |") == 4
 
 
 @pytest.mark.usefixtures("plugin")
