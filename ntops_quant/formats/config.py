@@ -131,7 +131,9 @@ def _compressed_tensors(settings: Settings) -> Rules:
 def _scheme(weights: Settings, inputs: Any) -> QuantSpec:
     group, strategy = weights.size("group_size"), weights.word("strategy")
     kind = weights.word("type") or "int", weights.size("num_bits") or 8, group
-    fmt = next((f for f in FORMATS.values() if f.scheme == kind[: len(f.scheme)]), None)
+    fmt = next(
+        (f for f in FORMATS.values() if f.scheme and f.scheme == kind[: len(f.scheme)]), None
+    )
 
     if fmt is None:
         raise Foreign(f"its weights are {kind[0]}{kind[1]}")

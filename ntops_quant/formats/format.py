@@ -74,7 +74,7 @@ class Format:
 
     methods: ClassVar[tuple[str, ...]] = ()  # The values of `quant_method` that `parse` reads.
     algorithms: ClassVar[dict[str, QuantSpec]] = {}  # By ModelOpt's `quant_algo`, in lower case.
-    scheme: ClassVar[tuple[Any, ...]]  # compressed-tensors' `type`, `num_bits` and any group size.
+    scheme: ClassVar[tuple[Any, ...]] = ()  # compressed-tensors' `type`, `num_bits`, any group.
 
     def parse(self, method: str, settings: Settings) -> Rules:
         """Read a configuration of one of `methods`, or raise `Foreign`."""
@@ -101,6 +101,7 @@ class Format:
         raise NotImplementedError
 
     def pack(self, spec: QuantSpec, *tensors: Any) -> Any:
+        """Return the `weight` for the tensors of `read` or `quantize`."""
         raise NotImplementedError
 
     def unpack(self, spec: QuantSpec, weight: Any) -> list[torch.Tensor]:

@@ -10,6 +10,7 @@ from ntops_quant.formats.mxfp4.checkpoint import Mxfp4
 from ntops_quant.formats.nvfp4.checkpoint import Nvfp4
 from ntops_quant.formats.spec import QuantSpec
 
+# They are asked in this order, and MXFP4 refuses any bytes that have no scales by a usual name.
 FORMATS: dict[str, Format] = {fmt.default.format: fmt for fmt in (Fp8(), Mxfp4(), Int4(), Nvfp4())}
 
 _INPUT_SCALES = (

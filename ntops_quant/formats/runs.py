@@ -18,7 +18,9 @@ Step = Callable[[torch.Tensor], torch.Tensor]
 _BYTES_AT_ONCE = 1 << 23  # This bounds the scratch memory.
 
 
-def pack(stored: torch.Tensor, places: Bits, n: int, k: int, read: Step) -> torch.Tensor:
+def pack(
+    stored: torch.Tensor, places: Bits, n: int, k: int, read: Step = lambda x: x
+) -> torch.Tensor:
     """`read` turns some experts of `stored` into `[E, N, K/2]` bytes, the even column low."""
     pairs, slabs, chunks = k // 2, -(-n // 16), -(-k // 64)
     words = stored.new_empty((len(stored), chunks, slabs * 128), dtype=torch.int32)
@@ -32,7 +34,9 @@ def pack(stored: torch.Tensor, places: Bits, n: int, k: int, read: Step) -> torc
     return words
 
 
-def unpack(words: torch.Tensor, places: Bits, n: int, k: int, write: Step) -> torch.Tensor:
+def unpack(
+    words: torch.Tensor, places: Bits, n: int, k: int, write: Step = lambda x: x
+) -> torch.Tensor:
     """Undo `pack`. `write` turns some experts' bytes into the checkpoint's layout."""
     (experts, chunks, _), stored = words.shape, words
     moves = {place: 8 * i + j for i, bits in enumerate(places) for j, place in enumerate(bits)}

@@ -59,6 +59,11 @@ class PackedWeight(torch.nn.Module):
         return next(self.buffers()).device
 
     @property
+    def dtype(self) -> torch.dtype:
+        """That of the checkpoint's codes."""
+        return torch.uint8
+
+    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.buffers())
 
@@ -95,9 +100,14 @@ class PackedWeight(torch.nn.Module):
         return [tensor for tensor in self._buffers.values() if tensor is not None], self._numbers
 
     @classmethod
-    def from_tensors(cls, tensors: list[torch.Tensor], numbers: list[int]) -> Any:
-        """Undo `as_tensors`."""
-        return _BY_TAG[numbers[-1]].from_tensors(tensors, numbers)
+    def from_tensors(cls, tensors: list[torch.Tensor], numbers: list[int], **fields: Any) -> Any:
+        """Undo `as_tensors`. A format with more `fields` than the shape finds them in `numbers`."""
+        if cls is PackedWeight:
+            return _BY_TAG[numbers[-1]].from_tensors(tensors, numbers)
+
+        shape = tuple(numbers[0 if numbers[0] else 1 : 3])
+
+        return cls([tensor.contiguous() for tensor in tensors], shape=shape, **fields)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._kind()}, device='{self.device}')"
@@ -108,13 +118,15 @@ class PackedWeight(torch.nn.Module):
         PackedWeight.__init__(self, tensors, **{name: state[name] for name in self._FIELDS})
 
     def _as_numbers(self) -> list[int]:
-        raise NotImplementedError
+        """Return the `_FIELDS` as integers. A single matrix has 0 experts."""
+        return [0, *self.shape][-3:]
 
     def _kind(self) -> str:
         """Describe all that a load must leave as it is."""
         return str(self.shape)
 
     def _unpacked(self) -> Sequence[torch.Tensor | None]:
+        """Return the `_ENTRIES`, which `_repacked` takes."""
         raise NotImplementedError
 
     def _repacked(self, *tensors: torch.Tensor) -> "PackedWeight":

@@ -49,7 +49,7 @@ class Fp8Weight(PackedWeight):
             checks.fail("gate_up", f"have blocks with {expected}", self.block)
 
     @classmethod
-    def from_tensors(cls, tensors: list[torch.Tensor], numbers: list[int]) -> "Fp8Weight":
+    def from_tensors(cls, tensors: list[torch.Tensor], numbers: list[int], **_: Any) -> Any:
         return cls(tensors, shape=tuple(tensors[0].shape), block=tuple(numbers[:2]))
 
     def _as_numbers(self) -> list[int]:

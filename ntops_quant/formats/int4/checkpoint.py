@@ -18,7 +18,7 @@ from ntops_quant.formats.spec import QuantSpec
 LAYOUT = "compressed-tensors"  # That of every `state_dict`.
 
 _GROUPS = (32, 64, 128, 256)
-_EIGHTS, _SEVENS = 0x88888888 - 2**32, 0x77777777
+_SEVENS = 0x77777777
 
 
 class _Source(NamedTuple):
@@ -57,10 +57,10 @@ class Int4(Format):
         k, count = stored.shape[-1], scales.shape[-2 if auto else -1]
         group = _group(stored, declared, count)
         source = _Source(layout, bits, group, _scattered(stored, declared, group))
-        middle = _SEVENS if layout == "gptq" else _EIGHTS
+        middle = _SEVENS if layout == "gptq" else layouts.EIGHTS
 
         # GPTQ's first format stores each zero point less one.
-        if layout.startswith("gptq") and bool((zeros == _EIGHTS + _SEVENS - middle).all()):
+        if layout.startswith("gptq") and bool((zeros == layouts.EIGHTS + _SEVENS - middle).all()):
             raise ValueError(
                 f"`checkpoint_format` must be {'gptq_v2' if layout == 'gptq' else 'gptq'!r}: else"
                 f" each zero point in `{stored.keys['zeros']}` is one off the symmetric 8."

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 LAYOUTS = ("ntops", "compressed-tensors", "gptq", "awq", "gptq_v2")
+EIGHTS = 0x88888888 - 2**32  # An int32 of eight zero points.
 
 # Where a pair's bits lie in a word of `runs.py`: one mask then leaves a code in each half.
 BITS = [[4 * pair + 16 * side + bit for side in (0, 1) for bit in range(4)] for pair in range(4)]
@@ -20,13 +21,10 @@ def sizes(packed: torch.Tensor, layout: str) -> tuple[int, int]:
     """Return N and K."""
     down, across = packed.shape[-2:]
 
-    return {
-        "ntops": (down, across * 2),
-        "compressed-tensors": (down, across * 8),
-        "gptq": (across, down * 8),
-        "gptq_v2": (across, down * 8),
-        "awq": (across * 8, down),
-    }[layout]
+    if layout == "awq":
+        return across * 8, down
+
+    return (across, down * 8) if is_transposed(layout) else (down, across * 2 * packed.itemsize)
 
 
 def is_transposed(layout: str) -> bool:
@@ -38,11 +36,10 @@ def read_codes(packed: torch.Tensor, layout: str) -> torch.Tensor:
     if layout == "awq":
         return _bytes(_nibbles(packed)[..., _AWQ_BACK].flatten(-2).mT)
 
-    return (
-        packed ^ 0x88
-        if layout == "ntops"
-        else _view(packed.mT if is_transposed(layout) else packed, torch.uint8)
-    )
+    if layout == "ntops":
+        return packed ^ 0x88
+
+    return _view(packed.mT if is_transposed(layout) else packed, torch.uint8)
 
 
 def write_codes(codes: torch.Tensor, layout: str) -> torch.Tensor:
@@ -85,12 +82,9 @@ def unpack_groups(words: torch.Tensor, dtype: torch.dtype, n: int) -> torch.Tens
 
 def _view(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Reinterpret a copy of each row, whatever the strides and the offset."""
-    return (
-        tensor.clone(memory_format=torch.contiguous_format)
-        .flatten()
-        .view(dtype)
-        .view(*tensor.shape[:-1], -1)
-    )
+    flat = tensor.clone(memory_format=torch.contiguous_format).flatten()
+
+    return flat.view(dtype).view(*tensor.shape[:-1], -1)
 
 
 def _nibbles(words: torch.Tensor) -> torch.Tensor:

@@ -1,19 +1,18 @@
 """INT4 weights, packed for the weight-only GEMM."""
 
 import functools
+from typing import Any
 
 import torch
 
 from ntops_quant import checks
 from ntops_quant.formats import runs
-from ntops_quant.formats.int4 import layout as int4_layout
+from ntops_quant.formats.int4 import layout as layouts
 from ntops_quant.formats.int4 import tile
 from ntops_quant.formats.int4.layout import LAYOUTS
 from ntops_quant.formats.operands import Encoded
 from ntops_quant.formats.weight import PackedWeight
 from ntops_quant.runtime import Target
-
-_EIGHTS = 0x88888888 - (1 << 32)
 
 
 class Int4Weight(PackedWeight):
@@ -54,19 +53,15 @@ class Int4Weight(PackedWeight):
         return Encoded(self.shape, decoder, self.words, self.scales, self.zeros)
 
     @classmethod
-    def from_tensors(cls, tensors: list[torch.Tensor], numbers: list[int]) -> "Int4Weight":
-        return cls(
-            [tensor.contiguous() for tensor in tensors],
-            shape=tuple(numbers[0 if numbers[0] else 1 : 3]),
-            group_size=numbers[3],
-            scales_dtype=checks.FLOATS[numbers[4]],
-            layout=LAYOUTS[numbers[5]],
-        )
+    def from_tensors(cls, tensors: list[torch.Tensor], numbers: list[int], **_: Any) -> Any:
+        kinds = {"scales_dtype": checks.FLOATS[numbers[4]], "layout": LAYOUTS[numbers[5]]}
+
+        return super().from_tensors(tensors, numbers, group_size=numbers[3], **kinds)
 
     def _as_numbers(self) -> list[int]:
         kinds = checks.FLOATS.index(self.scales_dtype), LAYOUTS.index(self.layout)
 
-        return [*(0, *self.shape)[-3:], self.group_size, *kinds]
+        return [*super()._as_numbers(), self.group_size, *kinds]
 
     def _kind(self) -> str:
         return (
@@ -119,19 +114,22 @@ def pack_int4_weight(
         )
 
     # No checkpoint has only zero points of 9.
-    if layout == "gptq" and zeros is not None and not zeros.is_meta and (zeros == _EIGHTS).all():
+    if (
+        layout == "gptq"
+        and zeros is not None
+        and not zeros.is_meta
+        and (zeros == layouts.EIGHTS).all()
+    ):
         checks.fail("layout", 'be "gptq_v2" for stored zero points that are all 8', repr(layout))
 
     packed, scales = (tensor.reshape(experts, *tensor.shape[-2:]) for tensor in (packed, scales))
-    words = runs.pack(
-        packed, int4_layout.BITS, n, k, lambda part: int4_layout.read_codes(part, layout)
-    )
-    groups = [scales.detach().mT if int4_layout.is_transposed(layout) else scales.detach()]
+    words = runs.pack(packed, layouts.BITS, n, k, lambda part: layouts.read_codes(part, layout))
+    groups = [scales.detach().mT if layouts.is_transposed(layout) else scales.detach()]
 
     if zeros is not None:
-        groups.append(int4_layout.read_zeros(zeros, layout, n).reshape(experts, n, -1).short())
+        groups.append(layouts.read_zeros(zeros, layout, n).reshape(experts, n, -1).short())
 
-    tensors = [words, *map(int4_layout.pack_groups, groups)]
+    tensors = [words, *map(layouts.pack_groups, groups)]
 
     return Int4Weight(
         tensors, shape=shape, group_size=size, scales_dtype=scales.dtype, layout=layout
@@ -153,13 +151,10 @@ def unpack_int4_weight(
     """
     Int4Weight.check("weight", weight)
     checks.choice("layout", layout, LAYOUTS)
-    (*batch, n, k), transposed = weight.shape, int4_layout.is_transposed(layout)
-    scales = int4_layout.unpack_groups(weight.scales, weight.scales_dtype, n)
-    zeros = (
-        None
-        if weight.zeros is None
-        else int4_layout.unpack_groups(weight.zeros, torch.int16, n).byte()
-    )
+    (*batch, n, k), transposed = weight.shape, layouts.is_transposed(layout)
+    scales = layouts.unpack_groups(weight.scales, weight.scales_dtype, n)
+    zeros = weight.zeros
+    zeros = None if zeros is None else layouts.unpack_groups(zeros, torch.int16, n).byte()
 
     if layout != weight.layout:
         if layout == "ntops" and zeros is not None and (zeros != 8).any():
@@ -173,13 +168,13 @@ def unpack_int4_weight(
         elif transposed and zeros is None:
             zeros = torch.full_like(scales, 8, dtype=torch.uint8)
 
-    write = functools.partial(int4_layout.write_codes, layout=layout)
-    packed = runs.unpack(weight.words, int4_layout.BITS, n, k, write)
+    write = functools.partial(layouts.write_codes, layout=layout)
+    packed = runs.unpack(weight.words, layouts.BITS, n, k, write)
 
     def stored(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone(memory_format=torch.contiguous_format).view(*batch, *tensor.shape[1:])
 
-    points = None if zeros is None else stored(int4_layout.write_zeros(zeros, layout))
+    points = None if zeros is None else stored(layouts.write_zeros(zeros, layout))
 
     return packed if batch else packed[0], stored(scales.mT if transposed else scales), points
 
@@ -191,8 +186,8 @@ def _checked(
     checks.choice("layout", layout, LAYOUTS)
     checks.tensor("packed", packed, (torch.uint8 if layout == "ntops" else torch.int32,))
     checks.matrices("packed", packed)
-    batch, (n, k) = packed.shape[:-2], int4_layout.sizes(packed, layout)
-    order = -1 if int4_layout.is_transposed(layout) else 1
+    batch, (n, k) = packed.shape[:-2], layouts.sizes(packed, layout)
+    order = -1 if layouts.is_transposed(layout) else 1
     why = f" for `packed` of {tuple(packed.shape)} in the layout {layout!r}"
     checks.tensor(
         "scales", scales, checks.FLOATS, (*batch, *(n, "groups")[::order]), packed.device, why
@@ -208,13 +203,7 @@ def _checked(
         if layout == "ntops":
             checks.fail("zeros", "be None in the layout 'ntops'", type(zeros).__name__)
 
-        checks.tensor(
-            "zeros",
-            zeros,
-            (torch.int32,),
-            (*batch, *(-(-n // 8), groups)[::order]),
-            packed.device,
-            why,
-        )
+        shape = *batch, *(-(-n // 8), groups)[::order]
+        checks.tensor("zeros", zeros, (torch.int32,), shape, packed.device, why)
 
     return (*batch, n, k), size

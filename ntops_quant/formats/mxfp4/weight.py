@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from ntops_quant import checks
 from ntops_quant.formats import e2m1, runs
-from ntops_quant.formats.mxfp4 import layout, spread, tile
+from ntops_quant.formats.mxfp4 import spread, tile
 from ntops_quant.formats.operands import Encoded
 from ntops_quant.formats.weight import PackedWeight
 from ntops_quant.runtime import Target
@@ -41,11 +41,6 @@ class Mxfp4Weight(PackedWeight):
     def spread(self, value: int) -> None:
         vars(self)["_spread"] = value
 
-    @property
-    def dtype(self) -> torch.dtype:
-        """That of the checkpoint's `blocks`."""
-        return torch.uint8
-
     def operand(self, x: torch.Tensor, target: Target) -> Encoded:
         spread.note_use(self, x)
         relative = self.spread <= spread.MAX_SPREAD[x.dtype]
@@ -68,7 +63,7 @@ class Mxfp4Weight(PackedWeight):
         return tensors, [spread.current(tensors[2], self._spread), *self._numbers]
 
     @classmethod
-    def from_tensors(cls, tensors: list[torch.Tensor], numbers: list[int]) -> "Mxfp4Weight":
+    def from_tensors(cls, tensors: list[torch.Tensor], numbers: list[int], **_: Any) -> Any:
         shape = tuple(numbers[1 if numbers[1] else 2 : 4])
         stored = {"blocks_shape": (*shape[:-1], shape[-1] // 2), "scales_dtype": torch.uint8}
 
@@ -76,9 +71,6 @@ class Mxfp4Weight(PackedWeight):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"spread": self.spread}
-
-    def _as_numbers(self) -> list[int]:
-        return [0, *self.shape][-3:]
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         self.spread = self.spread  # The storage may know better, and is left behind.
@@ -141,7 +133,7 @@ def pack_mxfp4_weight(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight
 
     for some in runs.batches(len(grouped), n * groups * 16):
         below = largest[some, :, None] - exponents[some]
-        relative[some] = layout.pack_scales(254 - F.pad(below, padding))
+        relative[some] = _ordered(254 - F.pad(below, padding))
 
         # A row with a NaN scale gives NaN, and a block of zeros gives 0, at any distance.
         counts = (grouped[some] & 0x77).amax(3).bool() & (largest[some, :, None] != 255)
@@ -164,8 +156,17 @@ def unpack_mxfp4_weight(weight: Mxfp4Weight) -> tuple[torch.Tensor, torch.Tensor
     """
     Mxfp4Weight.check("weight", weight)
     *batch, n, k = weight.shape
-    blocks = runs.unpack(weight.words, e2m1.BITS, n, k, lambda part: part)
-    relative = layout.unpack_scales(weight.scales)[:, :n, : k // 32]
+    blocks = runs.unpack(weight.words, e2m1.BITS, n, k)
+    ordered = weight.scales.view(torch.uint8).unflatten(2, (-1, 8, 2, 2)).permute(0, 2, 4, 3, 1, 5)
+    relative = ordered.flatten(4).flatten(1, 3)[:, :n, : k // 32]
     scales = (relative + weight.row_scales[:, :, None] - 254).contiguous().view(*batch, n, -1)
 
     return blocks.view(weight.blocks_shape), scales.view(weight.scales_dtype)
+
+
+def _ordered(scales: torch.Tensor) -> torch.Tensor:
+    """Bring bytes `[E, N, groups]` into the words of `Mxfp4Weight.scales`."""
+    experts, n, groups = scales.shape
+    scales = scales.reshape(experts, n // 16, 2, 8, groups // 2, 2).permute(0, 4, 1, 3, 2, 5)
+
+    return scales.flatten().view(torch.int32).view(experts, groups // 2, -1)

@@ -29,25 +29,11 @@ class Nvfp4Weight(PackedWeight):
     row_scales: torch.Tensor  # `[E, N]`: each row's global scale, or NaN if it has a NaN scale.
     global_scale: torch.Tensor
 
-    @property
-    def dtype(self) -> torch.dtype:
-        """That of the checkpoint's codes."""
-        return torch.uint8
-
     def operand(self, x: torch.Tensor, target: Target) -> Encoded:
         dtype = str(x.dtype).removeprefix("torch.")
         decoder = tile.decoder(dtype, target.ptx and target.free_joins)
 
         return Encoded(self.shape, decoder, self.words, self.scales, None, self.row_scales)
-
-    @classmethod
-    def from_tensors(cls, tensors: list[torch.Tensor], numbers: list[int]) -> "Nvfp4Weight":
-        shape = tuple(numbers[0 if numbers[0] else 1 : 3])
-
-        return cls([tensor.contiguous() for tensor in tensors], shape=shape)
-
-    def _as_numbers(self) -> list[int]:
-        return [0, *self.shape][-3:]
 
     def _kind(self) -> str:
         return f"{self.shape} with a global scale of {tuple(self.global_scale.shape)}"
@@ -78,22 +64,15 @@ def pack_nvfp4_weight(
     check(packed, scales, global_scale)
     checks.matrices("packed", packed)
     *batch, n, pairs = packed.shape
-    codes, exponents = (
-        packed.reshape(-1, n, pairs),
-        scales.view(torch.uint8).reshape(-1, n, pairs // 8),
-    )
-    words = runs.pack(_signed(codes, exponents), e2m1.BITS, n, 2 * pairs, lambda part: part)
+    codes, exponents = (t.view(torch.uint8).reshape(-1, n, t.shape[-1]) for t in (packed, scales))
+    words = runs.pack(_signed(codes, exponents), e2m1.BITS, n, 2 * pairs)
 
     ordered = F.pad(exponents, (0, -pairs // 8 % 4, 0, -n % 16))
     ordered = ordered.reshape(len(codes), -1, 2, 8, words.shape[1], 4).permute(0, 4, 1, 3, 2, 5)
     ordered = ordered.clone(memory_format=torch.contiguous_format).flatten(2).view(torch.int32)
 
     global_scale = global_scale.detach().clone()
-    parts = (
-        global_scale.reshape(len(codes), -1, 1)
-        if global_scale.ndim
-        else global_scale[None, None, None]
-    )
+    parts = global_scale.reshape(len(codes) if global_scale.ndim else 1, -1, 1)
     row_scales = parts.expand(len(codes), -1, n // parts.shape[1]).flatten(1)
     row_scales = torch.where((exponents & 0x7F).amax(2) == 0x7F, torch.nan, row_scales)
 
@@ -112,7 +91,7 @@ def unpack_nvfp4_weight(weight: Nvfp4Weight) -> tuple[torch.Tensor, torch.Tensor
     (*batch, n, k), (experts, chunks, _) = weight.shape, weight.scales.shape
     ordered = weight.scales.view(torch.uint8).view(experts, chunks, -1, 8, 2, 4)
     scales = ordered.permute(0, 2, 4, 3, 1, 5).reshape(experts, -1, chunks * 4)[:, :n, : k // 16]
-    codes = _signed(runs.unpack(weight.words, e2m1.BITS, n, k, lambda part: part), scales)
+    codes = _signed(runs.unpack(weight.words, e2m1.BITS, n, k), scales)
     scales = scales.clone(memory_format=torch.contiguous_format).view(torch.float8_e4m3fn)
 
     return codes.view(*batch, n, -1), scales.view(*batch, n, -1), weight.global_scale.clone()
