@@ -1,6 +1,7 @@
 """Kimi-K2's expert layer on one of eight GPUs, in symmetric INT4 with groups of 32."""
 
 import dataclasses
+from typing import Any
 
 import torch
 
@@ -18,31 +19,35 @@ _GROUP = 32
 class Int4Moe(Routed):
     op = "int4_moe"
     arithmetic = "bf16"
-    atol = (
-        2**-4
-    )  # The weights, the activations and each route are rounded; the reference's are not.
+    # The weights, the activations and each route are rounded; the reference's are not.
+    atol = 2**-4
     l2 = 2**-6
+    function = "int4_moe"
 
     @property
     def rule(self) -> str:
         return "mxfp4_grouped_gemm"
 
+    def _projection(self, shape: tuple[int, ...], seed: int, device: torch.device) -> Any:
+        return projection(shape, _GROUP, seed, device)
+
     def inputs(self, index: int, device: torch.device) -> Inputs:
         return self.routes(device) | {
-            "gate_up": projection((self.experts, 2 * self.inner, self.hidden), _GROUP, 0, device),
-            "down": projection((self.experts, self.hidden, self.inner), _GROUP, 1, device),
+            "gate_up": self._projection((self.experts, 2 * self.inner, self.hidden), 0, device),
+            "down": self._projection((self.experts, self.hidden, self.inner), 1, device),
         }
 
     def expected(self, inputs: Inputs) -> Tensors:
         x, ids, weights, gate_up, down = inputs.values()
+        layer = getattr(reference, self.function)
 
-        return (reference.int4_moe(x.float(), ids, weights, gate_up.checkpoint, down.checkpoint),)
+        return (layer(x.float(), ids, weights, gate_up.checkpoint, down.checkpoint),)
 
     def ours(self, inputs: Inputs) -> Run:
         x, ids, weights, gate_up, down = inputs.values()
-        packed = gate_up.ours, down.ours
+        layer, packed = getattr(ntops_quant, self.function), (gate_up.ours, down.ours)
 
-        return Run(lambda: ntops_quant.int4_moe(x, ids, weights, *packed))
+        return Run(lambda: layer(x, ids, weights, *packed))
 
     def rivals(self) -> dict[str, Rival]:
         return {

@@ -1,5 +1,7 @@
 """NVFP4 weights on 16-bit activations: Llama-3-8B's gate/up, and Qwen3-30B-A3B's experts."""
 
+from typing import Any
+
 import torch
 
 import ntops_quant
@@ -44,26 +46,10 @@ class Nvfp4Linear(Int4Linear):
 
 
 class Nvfp4Moe(Int4Moe):
-    op = "nvfp4_moe"
+    op, function = "nvfp4_moe", "moe"
 
-    def inputs(self, index: int, device: torch.device) -> Inputs:
-        experts, hidden, inner = self.experts, self.hidden, self.inner
-
-        return self.routes(device) | {
-            "gate_up": nvfp4_weights.projection((experts, 2 * inner, hidden), 0, device),
-            "down": nvfp4_weights.projection((experts, hidden, inner), 1, device),
-        }
-
-    def expected(self, inputs: Inputs) -> Tensors:
-        x, ids, weights, gate_up, down = inputs.values()
-
-        return (reference.moe(x.float(), ids, weights, gate_up.checkpoint, down.checkpoint),)
-
-    def ours(self, inputs: Inputs) -> Run:
-        x, ids, weights, gate_up, down = inputs.values()
-        packed = gate_up.ours, down.ours
-
-        return Run(lambda: ntops_quant.moe(x, ids, weights, *packed))
+    def _projection(self, shape: tuple[int, ...], seed: int, device: torch.device) -> Any:
+        return nvfp4_weights.projection(shape, seed, device)
 
     def rivals(self) -> dict[str, Rival]:
         return {
