@@ -13,7 +13,7 @@ from ntops_quant.reference.weights import Fp8, Int4, Mxfp4, Nvfp4
 WIDTH = 256
 WRITTEN = ("q_pe", "k_pe", "kv_cache")
 
-
+_Arguments = tuple[dict[str, Any], dict[str, Any]]
 _PACKERS: dict[type, Callable[..., Any]] = {
     Fp8: lambda codes, scales, block: ntops_quant.pack_fp8_weight(codes, scales, block=block),
     Mxfp4: ntops_quant.pack_mxfp4_weight,
@@ -65,51 +65,34 @@ def make(name: str, rows: int = 3, *, experts: int = 2, fmt: str = "e4m3", n: in
     codes, b = (_randn(count, WIDTH, dtype=FP8_DTYPES[fmt]) for count in (rows, n))
     b_scales = _scales(-(-n // 128), 2)
     norm = {"x": x, "z": _randn(rows, WIDTH), "residual": _randn(rows, WIDTH)}, {"weight": gain}
-    calls: dict[str, Callable[[], tuple[dict[str, Any], dict[str, Any]]]] = {
+
+    def grouped(weight: Any) -> _Arguments:
+        return {"x": x}, {
+            "weight": weight,
+            "offs": _ends(rows, experts),
+            "bias": _randn(experts, n),
+        }
+
+    def moe(gate_up: Any, down: Any, **options: Any) -> _Arguments:
+        weights = {"gate_up": gate_up(experts, 64, 64), "down": down(experts, 64, 32)}
+
+        return _routed(rows, 64, experts), weights | options
+
+    calls: dict[str, Callable[[], _Arguments]] = {
         "linear": lambda: (
             {"x": x},
             {"weight": Fp8(b, b_scales), "bias": _randn(n), "input_quant": "fp8_per_group"},
         ),
-        "grouped_gemm": lambda: (
-            {"x": x},
-            {"weight": _nvfp4(experts, n, WIDTH), "offs": _ends(rows, experts)},
-        ),
-        "moe": lambda: (
-            _routed(rows, 64, experts),
-            {"gate_up": _weight(experts, 64, 64), "down": _int4(experts, 64, 32)},
-        ),
-        "mxfp4_grouped_gemm": lambda: (
-            {"x": x},
-            {
-                "weight": _weight(experts, n, WIDTH),
-                "offs": _ends(rows, experts),
-                "bias": _randn(experts, n),
-            },
-        ),
-        "mxfp4_moe": lambda: (
-            _routed(rows, 64, experts),
-            {
-                "gate_up": _weight(experts, 64, 64),
-                "down": _weight(experts, 64, 32),
-                "down_bias": _randn(experts, 64),
-            },
-        ),
+        "grouped_gemm": lambda: grouped(_nvfp4(experts, n, WIDTH)),
+        "moe": lambda: moe(_mxfp4, _int4),
+        "mxfp4_grouped_gemm": lambda: grouped(_mxfp4(experts, n, WIDTH)),
+        "mxfp4_moe": lambda: moe(_mxfp4, _mxfp4, down_bias=_randn(experts, 64)),
         "int4_linear": lambda: (
             {"x": x},
             {"weight": _int4(n, WIDTH, zeros=True), "bias": _randn(n)},
         ),
-        "int4_grouped_gemm": lambda: (
-            {"x": x},
-            {
-                "weight": _int4(experts, n, WIDTH),
-                "offs": _ends(rows, experts),
-                "bias": _randn(experts, n),
-            },
-        ),
-        "int4_moe": lambda: (
-            _routed(rows, 64, experts),
-            {"gate_up": _int4(experts, 64, 64), "down": _int4(experts, 64, 32, zeros=True)},
-        ),
+        "int4_grouped_gemm": lambda: grouped(_int4(experts, n, WIDTH)),
+        "int4_moe": lambda: moe(_int4, functools.partial(_int4, zeros=True)),
         "fp8_grouped_gemm": lambda: (
             {"a": codes, "scale_a": _scales(rows, 2)},
             {
@@ -193,7 +176,7 @@ def _scales(*shape: int) -> torch.Tensor:
     return torch.rand(shape) + 0.5
 
 
-def _weight(experts: int, n: int, k: int) -> Mxfp4:
+def _mxfp4(experts: int, n: int, k: int) -> Mxfp4:
     return Mxfp4(_bytes(experts, n, k // 32, 16), _bytes(experts, n, k // 32, low=118, high=126))
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 import ntops_quant
-from ntops_quant import Mxfp4Weight
+from ntops_quant import Mxfp4Weight, runtime
 
 
 class _Copy(NamedTuple):
@@ -30,7 +30,7 @@ def packed(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight:
     views = _LATEST.setdefault(storage, {})
     copy = views.get(place)
 
-    if _is_capturing(blocks):
+    if runtime.is_captured(blocks):
         if copy is None:
             raise RuntimeError(
                 "`mat_b` cannot be packed while a CUDA graph is captured. Call once before with"
@@ -51,7 +51,3 @@ def packed(blocks: torch.Tensor, scales: torch.Tensor) -> Mxfp4Weight:
         views[place] = copy
 
     return copy.weight
-
-
-def _is_capturing(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -52,10 +52,8 @@ def scaled_mm(
 
         return ntops_quant.mxfp4_grouped_gemm(mat_a[None], weight, bias=bias)[0]
 
-    recipes = (
-        _fp8_recipe("scale_recipe_a", scale_recipe_a),
-        _fp8_recipe("scale_recipe_b", scale_recipe_b),
-    )
+    recipe_a = _fp8_recipe("scale_recipe_a", scale_recipe_a)
+    recipe_b = _fp8_recipe("scale_recipe_b", scale_recipe_b)
     checks.tensor("mat_a", mat_a, checks.FP8_FORMATS, ("M", "K"))
     checks.tensor("mat_b", mat_b, checks.FP8_FORMATS, (mat_a.shape[1], "N"), mat_a.device)
     dtype = output_dtype or mat_a.dtype
@@ -64,10 +62,10 @@ def scaled_mm(
     y = ntops_quant.fp8_block_gemm(
         mat_a,
         mat_b.T,
-        _fp8_scales("scale_a", scale_a, recipes[0], mat_a),
-        _fp8_scales("scale_b", scale_b, recipes[1], mat_b.T),
-        block_a=_FP8_BLOCKS[recipes[0]],
-        block_b=_FP8_BLOCKS[recipes[1]],
+        _fp8_scales("scale_a", scale_a, recipe_a, mat_a),
+        _fp8_scales("scale_b", scale_b, recipe_b, mat_b.T),
+        block_a=_FP8_BLOCKS[recipe_a],
+        block_b=_FP8_BLOCKS[recipe_b],
         bias=bias,
         out_dtype=torch.float32 if fmt else dtype,
     )

@@ -13,19 +13,3 @@ from ntops_quant.language.tensors import (
     optional,
 )
 from ntops_quant.language.views import block_scales, gathered, repeated
-
-__all__ = [
-    "Pair",
-    "block_scales",
-    "constants",
-    "contiguous",
-    "decoded",
-    "gathered",
-    "indexed",
-    "is_absent",
-    "named",
-    "optional",
-    "repeated",
-    "rowwise",
-    "segments",
-]

@@ -101,12 +101,5 @@ class Fp8Experts(QuantizedExperts):
         first = pack_fp8_weight(gate_up.detach(), gate_up_scale.detach(), block=block)
         second = pack_fp8_weight(down.detach(), down_scale.detach(), block=block)
         spec = QuantSpec("fp8", first.block, input_quant="fp8_per_group", pow2_scale=pow2_scale)
-        super().__init__(
-            spec,
-            first,
-            second,
-            activation=activation,
-            limit=limit,
-            gate_cap=gate_cap,
-            up_cap=up_cap,
-        )
+        caps: Any = {"limit": limit, "gate_cap": gate_cap, "up_cap": up_cap}
+        super().__init__(spec, first, second, activation=activation, **caps)

@@ -3,10 +3,10 @@
 import torch
 
 from ntops_quant import Int4Weight, checks
-from ntops_quant.formats.spec import QuantSpec
+from ntops_quant.formats.registry import FORMATS
 from ntops_quant.nn.base import QuantizedExperts, QuantizedLinear
 
-_SPEC = QuantSpec("int4")
+_SPEC = FORMATS["int4"].default
 
 
 class Int4Linear(QuantizedLinear):

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from ntops_quant import Mxfp4Weight
-from ntops_quant.formats.spec import QuantSpec
-from ntops_quant.layers import Activation
+from ntops_quant.formats.registry import FORMATS
 from ntops_quant.nn.base import QuantizedExperts, QuantizedLinear
+from ntops_quant.torch.mxfp4_gemm import limit_for
 
-_SPEC = QuantSpec("mxfp4", (1, 32))
+_SPEC = FORMATS["mxfp4"].default
 
 
 class Mxfp4Linear(QuantizedLinear):
@@ -45,6 +45,5 @@ class Mxfp4Experts(QuantizedExperts):
         up_cap: float | None = 25.0,
     ) -> None:
         options: Any = {"alpha": alpha, "gate_cap": gate_cap, "up_cap": up_cap}
-        options |= {"limit": limit} if limit != 7.0 or Activation.takes(activation, "limit") else {}
-        biases = gate_up_bias, down_bias
-        super().__init__(_SPEC, gate_up, down, *biases, activation=activation, **options)
+        options |= {"activation": activation, "limit": limit_for(activation, limit)}
+        super().__init__(_SPEC, gate_up, down, gate_up_bias, down_bias, **options)

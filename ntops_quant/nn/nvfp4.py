@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from ntops_quant import Nvfp4Weight
-from ntops_quant.formats.spec import QuantSpec
+from ntops_quant.formats.registry import FORMATS
 from ntops_quant.nn.base import QuantizedExperts, QuantizedLinear
 
-_SPEC = QuantSpec("nvfp4", (1, 16))
+_SPEC = FORMATS["nvfp4"].default
 
 
 class Nvfp4Linear(QuantizedLinear):

@@ -14,19 +14,3 @@ from ntops_quant.runtime.dispatch.warm_up import warm_up
 from ntops_quant.runtime.fallbacks import report_fallback
 from ntops_quant.runtime.mode import computes
 from ntops_quant.runtime.target import Target, target_of
-
-__all__ = [
-    "Loop",
-    "Pipeline",
-    "Target",
-    "computes",
-    "empty",
-    "fits_descriptor",
-    "forget_plans",
-    "is_captured",
-    "kernel",
-    "public",
-    "report_fallback",
-    "target_of",
-    "warm_up",
-]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -26,7 +26,7 @@ def fake_quant_backward(
     fmt: str = "int",
 ) -> torch.Tensor:
     """Return the gradient of the two below. It finds the mask again, so they store none."""
-    return _checked_launch(grad, x, scale, zero_point, _Grid(fmt, qmin, qmax, axis))
+    return _launch(grad, x, scale, zero_point, fmt, qmin, qmax, axis)
 
 
 @runtime.public(backward=fake_quant_backward)
@@ -52,7 +52,7 @@ def fake_quant(
         qmax: The greatest.
         axis: The axis of `x` along which the scales differ; None for one scale.
     """
-    return _checked_launch(None, x, scale, zero_point, _Grid("int", qmin, qmax, axis))
+    return _launch(None, x, scale, zero_point, "int", qmin, qmax, axis)
 
 
 @runtime.public(backward=fake_quant_backward)
@@ -71,24 +71,19 @@ def fake_quant_fp8(
     """
     checks.choice("fmt", fmt, checks.FP8_DTYPES)
 
-    return _checked_launch(None, x, scale, None, _Grid(fmt))
+    return _launch(None, x, scale, None, fmt)
 
 
-class _Grid(NamedTuple):
-    fmt: str
-    qmin: int = 0
-    qmax: int = 0
-    axis: int | None = None
-
-
-def _checked_launch(
+def _launch(
     grad: torch.Tensor | None,
     x: torch.Tensor,
-    scale: torch.Tensor | float,
-    zero_point: torch.Tensor | int | None,
-    grid: _Grid,
+    scale: Any,
+    zero_point: Any,
+    fmt: str,
+    qmin: int = 0,
+    qmax: int = 0,
+    axis: int | None = None,
 ) -> torch.Tensor:
-    _, qmin, qmax, axis = grid
     checks.tensor("x", x, checks.FLOATS)
 
     if not (isinstance(qmin, int) and isinstance(qmax, int) and -(2**24) <= qmin <= qmax <= 2**24):
@@ -109,23 +104,12 @@ def _checked_launch(
 
     scale = checked("scale", scale, (torch.float32,))
     zero_point = None if zero_point is None else checked("zero_point", zero_point, _ZERO_POINTS)
-
-    return _launch(grad, x, scale, zero_point, grid)
-
-
-def _launch(
-    grad: torch.Tensor | None,
-    x: torch.Tensor,
-    scale: torch.Tensor,
-    zero_point: torch.Tensor | None,
-    grid: _Grid,
-) -> torch.Tensor:
     y = runtime.empty(x, x.shape)
 
     if not runtime.computes(y):
         return y
 
-    width, viewed = _layout(x, grid.axis)
+    width, viewed = _layout(x, axis)
     channels = [viewed(tensor) for tensor in (scale, zero_point) if tensor is not None]
     channels = views.merge_leading(channels)
     target = runtime.target_of(x.device)
@@ -134,10 +118,10 @@ def _launch(
         target,
         leading=channels[0].ndim - 1,
         width=width,
-        by="" if grid.axis is None else "row" if channels[0].shape[-1] == 1 else "column",
-        fmt=grid.fmt,
-        qmin=grid.qmin,
-        qmax=grid.qmax,
+        by="" if axis is None else "row" if channels[0].shape[-1] == 1 else "column",
+        fmt=fmt,
+        qmin=qmin,
+        qmax=qmax,
         native=target.fp8_dot,
         **tuning.cast(x.numel(), width, False)._asdict(),
     )(

@@ -50,7 +50,14 @@ def mla_rope_cache(
     k = k_pe[:, 0] if k_pe.ndim == 3 and k_pe.shape[1] == 1 else k_pe
     _check_tokens(positions, q_pe, k, kv_c, cos_sin_cache, slot_mapping)
     _check_cache(kv_cache, layout, k, kv_c.shape[1])
-    scale = _checked_scale(kv_cache_scale, k.device) if layout in ("e4m3", "e5m2") else None
+    scale = None
+
+    if layout in ("e4m3", "e5m2"):
+        if kv_cache_scale is None:
+            checks.fail("kv_cache_scale", "be given for a scaled FP8 cache", None)
+
+        checks.single("kv_cache_scale", kv_cache_scale, k.device)
+        scale = kv_cache_scale.view(1)
 
     if not runtime.computes(k):
         return
@@ -149,12 +156,3 @@ def _fields(cache: torch.Tensor, layout: str, latent: int) -> tuple[torch.Tensor
         cache[..., 512:528].view(torch.float32),
         cache[..., 528:].view(torch.bfloat16),
     )
-
-
-def _checked_scale(scale: torch.Tensor | None, device: torch.device) -> torch.Tensor:
-    if scale is None:
-        checks.fail("kv_cache_scale", "be given for a scaled FP8 cache", None)
-
-    checks.single("kv_cache_scale", scale, device)
-
-    return scale.view(1)

@@ -52,8 +52,11 @@ def mxfp4_moe(
     options = dict(locals())
     Mxfp4Weight.check("gate_up", gate_up)
     Mxfp4Weight.check("down", down)
-
-    if limit == 7.0 and not Activation.takes(activation, "limit"):
-        options["limit"] = None
+    options["limit"] = limit_for(activation, limit)
 
     return generic.moe(**options)
+
+
+def limit_for(activation: str, limit: float) -> float | None:
+    """gpt-oss's limit is the default, so it means none to an activation that does not clamp."""
+    return None if limit == 7.0 and not Activation.takes(activation, "limit") else limit

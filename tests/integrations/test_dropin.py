@@ -213,7 +213,7 @@ def test_a_capture_asserts_that_the_weights_are_unchanged(monkeypatch):
     first = weakref.ref(packing.packed(mat_b, scale_b))
 
     with monkeypatch.context() as capture:
-        capture.setattr(packing, "_is_capturing", lambda _: True)
+        capture.setattr(packing.runtime, "is_captured", lambda _: True)
         assert packing.packed(mat_b, scale_b) is first()
 
         mat_b.data.add_(1)

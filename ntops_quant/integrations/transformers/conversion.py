@@ -90,10 +90,12 @@ def apply(
         if plan.new and not plan.foreign and layers.ours(owner):
             quantizer.attach(owner)
 
+    if unmatched := ", ".join(map(repr, plan.unmatched)):
+        report.LOGGER.warning("`skip` matches no module with %s.", unmatched)
+
     serving = any(isinstance(part, (*layers.OURS, nn.RMSNormGated)) for part in model.modules())
-    report.unmatched(plan.unmatched)
-    report.left(plan.spared, expected=True)
-    report.left(plan.left, expected=False)
+    report.layers("leaves {}", plan.spared, expected=True)
+    report.layers("leaves {}", plan.left)
     report.converted(list(plan.new), serving or (may_do_nothing and not quantize))
 
 

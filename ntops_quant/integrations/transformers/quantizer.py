@@ -80,8 +80,8 @@ class Quantizer(HfQuantizer):
     def postprocess_model(self, model: Any, **_: Any) -> Any:
         plan, config, spare = self.__dict__.pop("_plan")
         plan.finish()
-        report.decoded(plan.decoded)
-        report.looped(plan.looped)
+        report.layers("dequantizes {}", plan.decoded)
+        report.layers("runs {} one at a time, slowly", plan.looped)
 
         if not layers.ours(model):
             del model.hf_quantizer, model.config.quantization_config

@@ -5,43 +5,23 @@ import logging
 import re
 from collections.abc import Iterable
 
-_LOGGER = logging.getLogger("ntops_quant")
+LOGGER = logging.getLogger("ntops_quant")
 
 ASKED = "`dequantize` is set"
 
 
 def converted(names: list[str], serving: bool) -> None:
     if names:
-        _LOGGER.info("ntops_quant serves %d modules: %s", len(names), _brief(names))
+        LOGGER.info("ntops_quant serves %d modules: %s", len(names), _brief(names))
     elif not serving:
-        _LOGGER.warning("ntops_quant converted nothing: the model runs as it did.")
+        LOGGER.warning("ntops_quant converted nothing: the model runs as it did.")
 
 
-def left(reasons: dict[str, str], expected: bool) -> None:
+def layers(what: str, reasons: dict[str, str], expected: bool = False) -> None:
+    """Say `what` is done to some layers, which has a place for their names, and for each reason."""
     for reason, names in _grouped(reasons).items():
-        level = logging.INFO if expected else logging.WARNING
-        _LOGGER.log(level, "ntops_quant leaves %s: %s.", _brief(names), reason)
-
-
-def decoded(reasons: dict[str, str]) -> None:
-    for reason, names in _grouped(reasons).items():
-        level = logging.INFO if reason == ASKED else logging.WARNING
-        _LOGGER.log(level, "ntops_quant dequantizes %s: %s.", _brief(names), reason)
-
-
-def looped(reasons: dict[str, str]) -> None:
-    for reason, names in _grouped(reasons).items():
-        _LOGGER.warning("ntops_quant runs %s one at a time, slowly: %s.", _brief(names), reason)
-
-
-def unmatched(patterns: list[str]) -> None:
-    if patterns:
-        _LOGGER.warning("`skip` matches no module with %s.", ", ".join(map(repr, patterns)))
-
-
-def saved(warning: str | None) -> None:
-    if warning:
-        _LOGGER.warning(warning)
+        level = logging.INFO if expected or reason == ASKED else logging.WARNING
+        LOGGER.log(level, "ntops_quant %s: %s.", what.format(_brief(names)), reason)
 
 
 def _grouped(reasons: dict[str, str]) -> dict[str, list[str]]:

@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import safetensors.torch
 import torch
@@ -61,14 +62,16 @@ def _write(model: Any, folder: Path, options: dict[str, Any]) -> None:
     ours, saved = layers.ours(model), describing.describe(model, renames)
     prefixes = tuple(f"{name}." for name in ours)
     describing.declare(model, saved)
-    report.saved(saved.warning)
+
+    if saved.warning:
+        report.LOGGER.warning(saved.warning)
 
     # transformers writes the configurations and the plain tensors, whose fusions it undoes.
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_shadowed(model, "hf_quantizer", None))
+        stack.enter_context(mock.patch.object(model, "hf_quantizer", None, create=True))
 
         for module in ours.values():
-            stack.enter_context(_shadowed(module, "state_dict", lambda **_: None))
+            stack.enter_context(mock.patch.object(module, "state_dict", lambda **_: None))
 
         plain = given and {key: t for key, t in given.items() if not key.startswith(prefixes)}
         _STOCK(model, folder, **options | {"state_dict": plain})
@@ -84,18 +87,6 @@ def _write(model: Any, folder: Path, options: dict[str, Any]) -> None:
 
     tensors = _tensors(model, list(folder.glob("*.safetensors*")), quantized, saved, renames)
     _write_shards(tensors, folder, options.get("max_shard_size", "50GB"), options.get("variant"))
-
-
-@contextlib.contextmanager
-def _shadowed(module: Any, name: str, value: Any) -> Iterator[None]:
-    own = {name: vars(module)[name]} if name in vars(module) else {}
-    vars(module)[name] = value
-
-    try:
-        yield
-    finally:
-        del vars(module)[name]
-        vars(module).update(own)
 
 
 def _state(name: str, module: Any) -> Any:

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 from vllm.platforms import current_platform
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
+from ntops_quant.formats.registry import FORMATS
 from ntops_quant.formats.spec import QuantSpec
 
 _PLAIN = "weight", "weight_scale"
@@ -104,7 +105,7 @@ def _nvfp4(method: Any, layer: Any, names: tuple[str, ...], derive: Any) -> Sour
     casts = method.spec.activation if hasattr(method, "spec") else not method.use_a16
     obstacles = _strict(casts) | {f"the scales are encoded as {encoding}": encoding}
 
-    return Source("NVFP4 {}", QuantSpec("nvfp4", (1, 16)), names, obstacles, derive)
+    return Source("NVFP4 {}", FORMATS["nvfp4"].default, names, obstacles, derive)
 
 
 def _modelopt_nvfp4(method: Any, layer: Any) -> Source | None:
@@ -138,7 +139,7 @@ def _modelopt(method: Any, layer: Any) -> Source | None:
 
 
 def _mxfp4(names: tuple[str, ...] = _PLAIN) -> Source:
-    return Source("MXFP4 {} beyond gpt-oss", QuantSpec("mxfp4", (1, 32)), names)
+    return Source("MXFP4 {} beyond gpt-oss", FORMATS["mxfp4"].default, names)
 
 
 def _mxfp4_with_cast(*_: Any) -> Source:
@@ -173,9 +174,9 @@ def _int4_with_fp8_inputs(method: Any, _: Any) -> Source:
 
 def _gptq(method: Any, _: Any) -> Source:
     # vLLM refuses asymmetric weights and act-order here.
-    return _int4(
-        method.quant_config.weight_bits, method.quant_config.group_size, _AUTO, layout="gptq"
-    )
+    form = method.quant_config
+
+    return _int4(form.weight_bits, form.group_size, _AUTO, layout="gptq")
 
 
 def _awq(method: Any, _: Any) -> Source:
