@@ -20,7 +20,7 @@ from triton.runtime import interpreter as stock
 
 from ntops_quant import runtime
 from ntops_quant.runtime.compiler import generate, launch
-from ntops_quant.runtime.compiler import hopper as back_end
+from ntops_quant.runtime.compiler.hopper import launching
 
 _DTYPES = {
     torch.float8_e4m3fn: tl.float8e4nv,
@@ -28,8 +28,10 @@ _DTYPES = {
     torch.bfloat16: tl.bfloat16,
     torch.float16: tl.float16,
     torch.float32: tl.float32,
+    torch.int32: tl.int32,
 }
 _copies, _stores = [], []  # Those of `cp.async` and of TMA that have not landed.
+_running = []  # The products of operands in registers, which only one role makes.
 
 
 class Shared:
@@ -44,6 +46,9 @@ class Shared:
 
     def permute(self, order):
         return Shared(self.dtype, self.data.transpose(order))
+
+    def slice(self, start, length):
+        return Shared(self.dtype, self.data[start : start + length])
 
     def reinterpret(self, dtype, shape, layout):
         return Shared(dtype, self.data.reshape(shape))
@@ -159,13 +164,34 @@ def _copies_arrive(barrier, increment):
     barrier.arrive(0 if increment else 128)
 
 
-def _product(left, right, start, use_acc, is_async):
-    return lambda: tl.dot(left.load(), right.load(), start if _number(use_acc) else None)
+def _product(left, right, start, use_acc=True, is_async=True):
+    @functools.cache
+    def result():
+        operand = left.load() if isinstance(left, Shared) else left
+        total = None if not _number(use_acc) else start if isinstance(start, tl.tensor) else start()
+
+        return tl.dot(operand, right.load(), total)
+
+    _running.extend([result] * (not isinstance(left, Shared)))
+
+    return result
+
+
+def _wait(pending, kept):
+    while len(_running) > pending:
+        _running.pop(0)()
+
+    values = tuple(value if isinstance(value, tl.tensor) else value() for value in kept)
+
+    return values if len(values) > 1 else values[0]
 
 
 def _assembly(text, constraints, operands, *_, **__):
     if text.startswith("fma.rn.f32 $0, $1, $2, $3;"):
         return tl.fma(*operands)
+
+    if waits := re.match(r"wgmma.wait_group.sync.aligned (\d+)", text):
+        return _wait(int(waits[1]), [tl.full((), 0, tl.int32)])
 
     assert re.search(r"griddepcontrol|^//|^bar\.warp|%smid|prefetch|ld\.volatile", text), text
 
@@ -211,7 +237,7 @@ mbarrier = Namespace(**vars(Barrier), MBarrierLayout=_nothing)
 hopper = Namespace(
     fence_async_shared=_nothing,
     warpgroup_mma=_product,
-    warpgroup_mma_wait=lambda pending, products: products[0](),
+    warpgroup_mma_wait=_wait,
 )
 tma = Namespace(
     tensor_descriptor=Descriptor,
@@ -243,7 +269,7 @@ def emulate(monkeypatch, edit=lambda source: source, processors=2):
     from ntops_quant.runtime.compiler.hopper import device  # An older Triton has no Gluon.
 
     functions, sources = Namespace(**_module(edit(inspect.getsource(device)))), []
-    describe = back_end._descriptor
+    describe = launching.descriptor
 
     def execute(source):
         sources.append(source)
@@ -263,10 +289,11 @@ def emulate(monkeypatch, edit=lambda source: source, processors=2):
 
     _copies.clear()
     _stores.clear()
+    _running.clear()
     monkeypatch.delenv("NTOPS_QUANT_PORTABLE", raising=False)
     monkeypatch.setattr(tl.block_type, "layout", None, raising=False)
     monkeypatch.setattr(runtime, "kernel", kernel)
-    monkeypatch.setattr(back_end, "execute", execute)
-    monkeypatch.setattr(back_end, "_descriptor", lambda *box: Descriptor(describe(*box)))
+    monkeypatch.setattr(launching, "execute", execute)
+    monkeypatch.setattr(launching, "descriptor", lambda *x, **y: Descriptor(describe(*x, **y)))
 
     return sources

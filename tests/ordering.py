@@ -21,7 +21,7 @@ LOAD, STORE = r"\bld\.shared|ldmatrix", r"\bst\.shared|stmatrix"
 PRODUCT = r"wgmma\.mma_async"
 INIT, EXPECT = r"mbarrier\.init", r"mbarrier\.arrive\.expect_tx"
 RELEASE = r"mbarrier\.arrive\.shared\S* _,"
-RELEASE_FOR_ALL = rf"{RELEASE} \[.*\], 4;"
+RELEASE_FOR_ALL = rf"{RELEASE} \[.*\], \d+;"
 BOX_LOAD, BOX_STORE = (rf"cp\.async\.bulk\.tensor\.\dd\.{to}" for to in ("shared", "global"))
 COPY, OPERAND_COPY = r"cp\.async\.c[ag]\.", r"cp\.async\.c[ag]\..*, 0x10\b"
 
@@ -60,11 +60,20 @@ RULES = {
 }
 GATHER_RULES = {"wgmma reads a copy without a fence": (WAIT, PRODUCT, FENCE)}
 
+# With decoded weights, a stage is released while the next one's products run. The emulator checks
+# that each wait leaves no more of them running than that.
+OVERLAP = r"wgmma\.wait_group\S* [1-9]"
+OVERLAP_RULES = {
+    "a stage is released twice": (RELEASE, RELEASE, f"{WAIT}|{PRODUCTS_DONE}"),
+    "a stage is released under a product": (PRODUCT, RELEASE, f"{PRODUCTS_DONE}|^{OVERLAP}"),
+}
 
-def hazards(ptx):
+
+def hazards(ptx, decodes=False):
     """Return the names of the rules that some path breaks."""
     lines, successors = _graph(ptx)
     rules = RULES | (GATHER_RULES if re.search(OPERAND_COPY, ptx) else {})
+    rules |= OVERLAP_RULES if decodes else {}
 
     def matching(pattern):
         return {i for i, line in enumerate(lines) if re.search(pattern, line)}

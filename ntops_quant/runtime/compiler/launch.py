@@ -80,7 +80,7 @@ def kernel(
 
         if pipeline and target.tma and target.ptx:
             with fallbacks.reporting(program.name):
-                return program, hopper.Kernel(program, pipeline, target, launch_dependents_early)
+                return program, hopper.kernel(program, pipeline, target, launch_dependents_early)
 
         return program, None
 

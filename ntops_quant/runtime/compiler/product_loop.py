@@ -208,7 +208,8 @@ def keeps_rows(node: ast.expr, program: Program, functions: set[str] = ROWWISE) 
 
     match node:
         case ast.Call(args=arguments) if called(node) in _ELEMENTWISE | functions:
-            operands = [*arguments, *(keyword.value for keyword in node.keywords)]
+            operands = [x for x in arguments if not _is_packed(x, program)]
+            operands += (keyword.value for keyword in node.keywords)
         case ast.Call(ast.Attribute(value, "to")):
             operands = [value]
         case ast.BinOp() | ast.UnaryOp() | ast.Compare():
@@ -219,6 +220,13 @@ def keeps_rows(node: ast.expr, program: Program, functions: set[str] = ROWWISE) 
             return isinstance(node, ast.Name | ast.Constant)
 
     return all(keeps_rows(operand, program, functions) for operand in operands)
+
+
+def _is_packed(node: ast.expr, program: Program) -> bool:
+    """A tile of three axes holds words of the right operand, which all rows share."""
+    read = tile_read(node, program)
+
+    return read is not None and program.tensors[read[0]].innermost().ndim == 3
 
 
 def assigns_locals(statement: ast.stmt, program: Program) -> bool:

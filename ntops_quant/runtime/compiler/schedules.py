@@ -28,3 +28,8 @@ class Pipeline(NamedTuple):
     # The steps of a program's first right operands that L2 fetches while the kernel before runs.
     # That kernel must not write what says where they lie, such as a table of tiles.
     prefetch_steps: int = 0
+
+    # These are for a right operand that is decoded. The warpgroups then stand side by side.
+    heights: tuple[int, ...] = ()  # As in `Loop`.
+    persistent: bool = True
+    part: int = 128  # The most rows of one `wgmma`.

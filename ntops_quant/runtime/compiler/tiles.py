@@ -135,8 +135,10 @@ class Lowering(Generator):
     def read(self, where: Place) -> str:
         return self.widened(where, self.load(where))
 
-    def load(self, where: Place) -> str:
+    def load(self, where: Place, part: Part | None = None) -> str:
         """Load a tile as it is stored. A single row or column is loaded as a vector."""
+        self._part = part or self._part
+
         return f"{NTL}.load({self._address(where)}, other={self._generate_other(where.tensor)})"
 
     def address(self, where: Place, part: Part) -> str:
@@ -237,7 +239,11 @@ class _Folder(ast.NodeTransformer):
         greatest = self._greatest.get(ast.unparse(node.left), math.inf) if plain else math.inf
 
         match node:
-            case ast.BinOp(ast.Constant(0), ast.Mult()) | ast.BinOp(_, ast.Mod(), ast.Constant(1)):
+            case (
+                ast.BinOp(ast.Constant(0), ast.Mult())
+                | ast.BinOp(_, ast.Mult(), ast.Constant(0))
+                | ast.BinOp(_, ast.Mod(), ast.Constant(1))
+            ):
                 return ast.Constant(0)
             case ast.BinOp(left, ast.FloorDiv() | ast.Mod(), ast.Constant(int(n))) if greatest < n:
                 return left if isinstance(node.op, ast.Mod) else ast.Constant(0)

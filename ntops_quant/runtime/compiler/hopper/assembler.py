@@ -12,17 +12,19 @@ from unittest import mock
 
 import triton
 
+from ntops_quant.runtime.compiler.hopper import layouts
+
 _MARK = "ntops_quant pipeline"
 
 # After this comment, the next TMA load gets the cache policy "evict first".
 EVICT_FIRST, _POLICY = "// evict first", "0x12F0000000000000"
 
-# Gluon makes four warps meet before they wait for a stage, and before one thread arrives for them.
+# Gluon makes warps meet before they wait for a stage, and before one thread arrives for them.
 # Triton may count on those barriers for other uses of shared memory, so no code may: an epilogue
 # begins with a barrier of its own. `tests/runtime/test_ordering.py` checks the edited PTX.
 _PLAIN = r"(?:(?!.*(?:bar\.|barrier|\.shared|matrix|cp\.async|wgmma|\$L__BB|bra\b)).*\n)*?"
-_MEET = r"\tbar\.sync\s+\d+, 128;\n"
-_ARRIVE = r"\s*@%p\d+ (mbarrier\.arrive\S* _, \[[^\]]+\]), 4;"
+_MEET = r"\tbar\.sync\s+\d+, (?:128|256|512);\n"
+_ARRIVE = r"\s*@%p\d+ (mbarrier\.arrive\S* _, \[[^\]]+\]), (?:4|8|16);"
 _REWRITES = (
     (rf"{_MEET}(?={_PLAIN}\s*mbarrier\.try_wait)", ""),
     (
@@ -87,5 +89,5 @@ def assembling() -> Iterator[None]:
         with mock.patch.object(compiler, "get_ptxas", return_value=ptxas()):
             return stock(backend, rewritten(ptx), *arguments)
 
-    with mock.patch.object(compiler.CUDABackend, "make_cubin", make_cubin):
+    with mock.patch.object(compiler.CUDABackend, "make_cubin", make_cubin), layouts.converting():
         yield

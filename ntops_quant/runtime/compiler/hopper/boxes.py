@@ -5,13 +5,16 @@ from typing import NamedTuple
 
 import torch
 
+from ntops_quant.language import locating
 from ntops_quant.runtime.compiler import masks
 from ntops_quant.runtime.compiler.front import names, parse, substituted
 from ntops_quant.runtime.compiler.tiles import LANE, Place
 from ntops_quant.runtime.compiler.tma import fits_descriptor
 
-_LANES = {f"{LANE}0", f"{LANE}1"}
+_LANES = {f"{LANE}{axis}" for axis in range(3)}
+_ROW = f"{locating.__name__}.row"
 _OUTSIDE = 1 << 30  # TMA reads zeros there, and writes nothing.
+_RUN = 128  # No side of a box may be longer than twice this.
 
 
 class Box(NamedTuple):
@@ -19,6 +22,7 @@ class Box(NamedTuple):
     dims: tuple[int, ...]  # Of the source: any that pick a matrix, its strided and contiguous one.
     origin: tuple[str, ...]
     conditions: list[str]  # Unless they all hold, the whole tile is masked.
+    run: int = 0  # If the contiguous dimension is described as two, the size of the second.
 
     def coordinates(self, down: int = 0, across: int = 0) -> str:
         *matrix, top, left = self.origin
@@ -27,7 +31,9 @@ class Box(NamedTuple):
         if self.conditions:
             outer = f"gl.where({masks.all_of(self.conditions)}, {outer}, -{_OUTSIDE})"
 
-        return f"[{', '.join([*matrix, outer, inner])}]"
+        last = f"({inner}) // {self.run}, 0" if self.run else inner
+
+        return f"[{', '.join([*matrix, outer, last])}]"
 
     def fits(self, tensor: torch.Tensor) -> bool:
         return fits_descriptor(tensor, self.dims)
@@ -53,6 +59,36 @@ def box(where: Place, contiguous: int) -> Box | None:
         *outer,
         *inner,
     )
+    conditions = _beyond_bounds(where, dims)
+
+    if conditions is None or not _is_aligned(parse(origins[dims[-1]])):
+        return None
+
+    return Box(source.name, dims, tuple(str(origins[d]) for d in dims), conditions)
+
+
+def whole_box(where: Place) -> Box | None:
+    """Return the box of a tile that has an axis for each but the first of its source's."""
+    source, dims = where.tensor.source, tuple(range(len(where.offsets)))
+    lanes = [f"{LANE}{axis}" for axis in range(len(where.shape))]
+    origin = tuple(substituted(text, dict.fromkeys(lanes, "0")) for text in where.offsets)
+    conditions, run = _beyond_bounds(where, dims), _RUN * (where.shape[-1] > 2 * _RUN)
+
+    if (
+        conditions is None
+        or source.other
+        or len(lanes) != len(dims) - 1
+        or None in map(_origin, where.offsets)
+        or source.shape[-1] % (run or 4)
+    ):
+        return None
+
+    return Box(source.name, dims, origin, conditions, run)
+
+
+def _beyond_bounds(where: Place, dims: tuple[int, ...]) -> list[str] | None:
+    """Return the conditions that TMA does not check, if each holds for all of the tile or none."""
+    source = where.tensor.source
     bounds = {
         text
         for d in dims
@@ -60,12 +96,21 @@ def box(where: Place, contiguous: int) -> Box | None:
     }
     conditions = [text for text in where.conditions if text not in bounds]
 
-    if any(names(parse(text)) & _LANES for text in conditions) or not _is_aligned(
-        parse(origins[dims[-1]])
-    ):
-        return None
+    return None if any(names(parse(text)) & _LANES for text in conditions) else conditions
 
-    return Box(source.name, dims, tuple(str(origins[d]) for d in dims), conditions)
+
+def segment_box(where: Place) -> Box | None:
+    """Return a rectangle that starts with a segment's rows. Its reader must ignore the rest."""
+    tiles = [d for d, offset in enumerate(where.offsets) if LANE in offset]
+    *others, rows, columns = where.offsets
+
+    match parse(rows):
+        case ast.Call(args=[ast.Call(function, [ast.Name(), first, _])]) if (
+            ast.unparse(function) == _ROW and set(others) <= {"0"} and (left := _origin(columns))
+        ):
+            return Box(where.tensor.source.name, tuple(tiles), (ast.unparse(first), left), [])
+
+    return None
 
 
 def _origin(offset: str) -> str | None:

@@ -21,6 +21,11 @@ def _stacked(count: int, shape: list[int]) -> list[int]:
     return [count, *shape]
 
 
+@gluon.constexpr_function
+def _waiting(running: int) -> str:
+    return f"wgmma.wait_group.sync.aligned {running};"
+
+
 @gluon.jit
 def ring(source: tma.tensor_descriptor, slots: gl.constexpr) -> gl.shared_memory_descriptor:
     """Return shared memory for `slots` of a descriptor's boxes."""
@@ -34,9 +39,8 @@ def copies(pointer: gl.tensor, shape: gl.constexpr) -> gl.shared_memory_descript
     """Return shared memory for slots of operands or of vectors, which threads fill."""
     dtype: gl.constexpr = pointer.dtype.element_ty
     rank: gl.constexpr = len(shape) - 1
-    layout: gl.constexpr = gl.NVMMASharedLayout(
-        128 * (rank - 1), dtype.primitive_bitwidth, rank=rank
-    )
+    swizzle: gl.constexpr = min(shape[rank] * dtype.primitive_bitwidth // 8, 128) * (rank - 1)
+    layout: gl.constexpr = gl.NVMMASharedLayout(swizzle, dtype.primitive_bitwidth, rank=rank)
 
     return gl.allocate_shared_memory(dtype, shape, layout)
 
@@ -111,10 +115,10 @@ def within(top: gl.tensor, last: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def release(empty: gl.shared_memory_descriptor) -> None:
-    """Hand a stage back. One thread arrives for four warps, unless `assembler.py` changes that."""
+def release(empty: gl.shared_memory_descriptor, warps: gl.constexpr = 4) -> None:
+    """Hand a stage back. One thread arrives for all `warps`, unless `assembler.py` changes that."""
     barrier()
-    mbarrier.arrive(empty, count=4)
+    mbarrier.arrive(empty, count=warps)
 
 
 @gluon.jit
@@ -148,6 +152,47 @@ def add(total: gl.tensor, product: gl.tensor, factor: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise(
         "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, dtype=gl.float32, is_pure=False, pack=1
     )
+
+
+@gluon.jit
+def as_left(values: gl.tensor, product: gl.constexpr) -> gl.tensor:
+    """Lay values out as the left operand of a `wgmma`, in registers."""
+    return gl.convert_layout(
+        values, gl.DotOperandLayout(0, product, 32 // values.dtype.primitive_bitwidth)
+    )
+
+
+@gluon.jit
+def as_factor(value: gl.tensor, product: gl.constexpr) -> gl.tensor:
+    """Transpose a column or a row, and lay it out as the `product` that it multiplies."""
+    value = gl.to_tensor(value)
+
+    if len(value.shape) == 0:
+        factor = value
+    elif value.shape[1] == 1:
+        factor = gl.convert_layout(value.reshape(value.numel), gl.SliceLayout(0, product))[None, :]
+    else:
+        factor = gl.convert_layout(value.reshape(value.numel), gl.SliceLayout(1, product))[:, None]
+
+    return factor
+
+
+@gluon.jit
+def await_earlier(running: gl.constexpr) -> None:
+    """Wait for all products but the last few. Gluon's own wait would need their results."""
+    assembly(_waiting(running))
+
+
+@gluon.jit
+def transposed_through(
+    buffer: gl.shared_memory_descriptor, value: gl.tensor, layout: gl.constexpr
+) -> gl.tensor:
+    """Hand a result to the threads that store it. Gluon's own conversion takes 16 rounds."""
+    barrier()
+    buffer.store(value.to(buffer.dtype))
+    barrier()
+
+    return buffer.load(layout)
 
 
 @gluon.jit

@@ -56,9 +56,7 @@ def of(program: Program, groups: int, steps: int) -> Form:
     )
 
     def places(nodes: Iterable[ast.AST]) -> list[Place]:
-        reads = (read for node in nodes for read in _reads(node, program))
-
-        return [tiles.place(program, loop, read) for read in reads]
+        return [tiles.place(program, loop, x) for node in nodes for x in reads(node, program)]
 
     (left, *rights), factors = places(operands), places(scales)
     output = tiles.place(program, loop, parse(next(iter(program.tensors))))
@@ -128,9 +126,9 @@ def replaced(source: str, old: str, new: str) -> str:
     return ast.unparse(Replace().visit(ast.parse(source)))
 
 
-def _reads(node: ast.AST, program: Program) -> Iterator[ast.expr]:
+def reads(node: ast.AST, program: Program) -> Iterator[ast.expr]:
     if isinstance(node, ast.expr) and tile_read(node, program):
         yield node
     elif not isinstance(node, ast.Attribute):
         for child in ast.iter_child_nodes(node):
-            yield from _reads(child, program)
+            yield from reads(child, program)

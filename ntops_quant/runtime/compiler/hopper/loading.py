@@ -43,7 +43,7 @@ class Loading(Writer):
             if self._variant.schedule.evict_first:
                 yield f"nq_device.assembly({EVICT_FIRST!r})"
 
-            yield _by_tma(f"right{i}", box.coordinates(), self._slot(step, 1))
+            yield by_tma(f"right{i}", box.coordinates(), self._slot(step, 1))
 
         yield from self._moves("left", self._form.left, self._variant.rows, step)
 
@@ -59,7 +59,7 @@ class Loading(Writer):
             if tile.box and name in self._variant.by_tma:
                 corner = (first, 0) if name == "left" else (0, first)
 
-                yield _by_tma(name, tile.box.coordinates(*corner), slot)
+                yield by_tma(name, tile.box.coordinates(*corner), slot)
             else:
                 lowering = (
                     self._lowering("nq_rows") if name == "left" else self._lowering("nq_line", 1)
@@ -69,7 +69,7 @@ class Loading(Writer):
                 yield f"nq_device.copy(nq_{name}_ring.index({slot}), {address})"
 
 
-def _by_tma(name: str, coordinates: str, slot: str) -> str:
+def by_tma(name: str, coordinates: str, slot: str) -> str:
     return (
         f"nq_device.load_box(nq_{name}_source, {coordinates}, nq_ready,"
         f" nq_{name}_ring.index({slot}))"

@@ -7,8 +7,9 @@ another's product runs. Each program stays on its SM and takes one tile after an
 
 import ast
 import re
+from collections.abc import Sequence
 
-from ntops_quant.runtime.compiler.front import NTL, names
+from ntops_quant.runtime.compiler.front import NTL, Program, names
 from ntops_quant.runtime.compiler.hoist import hoist
 from ntops_quant.runtime.compiler.hopper.fetching import Fetching
 from ntops_quant.runtime.compiler.hopper.form import ROWS, Form
@@ -41,25 +42,40 @@ def write(
 ) -> tuple[str, list[str]]:
     """Return a module with the kernel, and the names of the kernel's parameters."""
     groups = variant.schedule.groups
-    first = "griddepcontrol.wait;" + " griddepcontrol.launch_dependents;" * launch_dependents_early
     roles = {f"multiply_{i}": Multiplying(form, variant, i).lines() for i in range(groups)}
     roles["load"] = Loading(form, variant).lines()
+    warps = 4 if variant.copied else 1, *registers(variant)[1:]
+    setup, early = _setup(form, variant), Fetching(form, variant).lines()
+
+    return module(form.program, roles, setup, warps, tag, launch_dependents_early, early)
+
+
+def module(
+    program: Program,
+    roles: dict[str, list[str]],
+    setup: list[str],
+    warps: tuple[int, ...],
+    tag: str,
+    launch_dependents_early: bool,
+    before_the_wait: Sequence[str] = (),
+) -> tuple[str, list[str]]:
+    """The loading role is last. `warps` is their number, and each kind of thread's registers."""
+    first = "griddepcontrol.wait;" + " griddepcontrol.launch_dependents;" * launch_dependents_early
     roles = {name: [f"nq_device.assembly({first!r})", *roles[name]] for name in roles}
-    roles["multiply_0"][:0] = Fetching(form, variant).lines()
+    roles["multiply_0"][:0] = before_the_wait
     bodies = {name: hoist(ast.parse("\n".join(lines)).body) for name, lines in roles.items()}
     used = {name for body in bodies.values() for statement in body for name in names(statement)}
-    scalars = {tensor.source.name for tensor in form.program.tensors.values() if not tensor.ndim}
+    scalars = {tensor.source.name for tensor in program.tensors.values() if not tensor.ndim}
     parameters = sorted(name for name in used if name in scalars or re.fullmatch(_PARAMETER, name))
     shared = sorted(name for name in used if re.fullmatch(r"nq_\w+_(ring|parts)", name))
     passed = ", ".join(parameters + shared)
-    _, multiplying, loading = registers(variant)
-    warps = [4] * (groups - 1) + [4 if variant.copied else 1]
+    (loaders, multiplying, loading), others = warps, len(roles) - 2
     kernel = [
-        *_setup(form, variant),
+        *setup,
         "hopper.fence_async_shared()",
         f"nq_device.assembly('// {tag}')",
         f"gl.warp_specialize([{', '.join(f'(nq_{name}, ({passed}))' for name in bodies)}],"
-        f" {warps}, {[multiplying] * (groups - 1) + [loading]})",
+        f" {[4] * others + [loaders]}, {[multiplying] * others + [loading]})",
     ]
     counts = [n for n in parameters if n in scalars or re.search(r"_size_\d+$|^nq_tiles$", n)]
     functions = [
@@ -68,9 +84,9 @@ def write(
             for name, body in bodies.items()
         ),
         f"@gluon.jit(do_not_specialize={counts})",
-        f"def {form.program.name}({', '.join(parameters)}):\n{indented(kernel)}\n",
+        f"def {program.name}({', '.join(parameters)}):\n{indented(kernel)}\n",
     ]
-    text = "\n".join([_HEADER, form.program.imports, *functions])
+    text = "\n".join([_HEADER, program.imports, *functions])
 
     return text.replace(NTL, "triton.language"), parameters
 

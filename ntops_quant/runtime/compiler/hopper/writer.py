@@ -4,8 +4,9 @@ import textwrap
 from typing import NamedTuple
 
 from ntops_quant.runtime.compiler import tiles
-from ntops_quant.runtime.compiler.front import substituted
+from ntops_quant.runtime.compiler.front import NTL, Program, substituted
 from ntops_quant.runtime.compiler.hopper.form import Form, replaced
+from ntops_quant.runtime.compiler.product_loop import ProductLoop
 from ntops_quant.runtime.compiler.schedules import Pipeline
 from ntops_quant.runtime.compiler.tiles import INDEX
 
@@ -37,6 +38,33 @@ def indented(lines: list[str]) -> str:
     return textwrap.indent("\n".join(lines), "    ")
 
 
+def lowering(program: Program, loop: ProductLoop, layout: str, rank: int = 2) -> tiles.Lowering:
+    """Return what spells the loads and stores of tiles that the threads hold in `layout`."""
+
+    def arange(axis: int, size: int) -> str:
+        along = f"gl.SliceLayout({1 - axis}, {layout})" if rank == 2 else layout
+
+        return f"gl.arange(0, {size}, {along})"
+
+    return tiles.Lowering(program, loop, arange)
+
+
+def advance(stages: int) -> str:
+    return f"nq_stage, nq_phase = nq_device.advance(nq_stage, nq_phase, {stages})"
+
+
+def each_stage(body: list[str], iterations: int, stages: int) -> list[str]:
+    return [f"for nq_iteration in range({iterations}):", indented([*body, advance(stages)])]
+
+
+def each_tile(body: list[str], hoisting: bool = True) -> list[str]:
+    """What LLVM hoists out of this loop takes registers throughout."""
+    numbers = "gl.program_id(0), nq_tiles, gl.num_programs(0)"
+    loop = f"range({numbers})" if hoisting else f"{NTL}.range({numbers}, disable_licm=True)"
+
+    return ["nq_stage, nq_phase = 0, 0", f"for nq_tile in {loop}:", indented(body)]
+
+
 class Writer:
     def __init__(self, form: Form, variant: Variant) -> None:
         self._form, self._variant, self._loop = form, variant, form.loop
@@ -44,19 +72,10 @@ class Writer:
         self._iterations = form.loop.steps // self._steps
 
     def _lowering(self, layout: str, rank: int = 2) -> tiles.Lowering:
-        """Return what spells the loads and stores of tiles that the threads hold in `layout`."""
-
-        def arange(axis: int, size: int) -> str:
-            along = f"gl.SliceLayout({1 - axis}, {layout})" if rank == 2 else layout
-
-            return f"gl.arange(0, {size}, {along})"
-
-        return tiles.Lowering(self._form.program, self._loop, arange)
+        return lowering(self._form.program, self._loop, layout, rank)
 
     def _each_stage(self, body: list[str]) -> list[str]:
-        advance = f"nq_stage, nq_phase = nq_device.advance(nq_stage, nq_phase, {self._stages})"
-
-        return [f"for nq_iteration in range({self._iterations}):", indented([*body, advance])]
+        return each_stage(body, self._iterations, self._stages)
 
     def _each_tile(self, body: list[str]) -> list[str]:
         lines = tiles.indices(self._form.program, "nq_tile", self._band)
@@ -67,11 +86,7 @@ class Writer:
             lines += [f"nq_top = nq_device.within({top}, {self._form.rows} - {height})"]
             body = [replaced("\n".join(body), top, "nq_top")]
 
-        return [
-            "nq_stage, nq_phase = 0, 0",
-            "for nq_tile in range(gl.program_id(0), nq_tiles, gl.num_programs(0)):",
-            indented([*lines, *body]),
-        ]
+        return each_tile([*lines, *body])
 
     def _if_filled(self, row: int, body: list[str]) -> list[str]:
         """Run `body` unless the tile's segment ends before `row`."""
