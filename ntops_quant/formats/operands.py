@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import triton.language as tl
 
 from ntops_quant.language.functions import DeviceFunction
 
@@ -27,6 +28,8 @@ class Decoder(NamedTuple):
     decode: DeviceFunction  # From tiles of an `Encoded`'s four tensors to `[rows, K]`.
     rescale: DeviceFunction | None = None  # Applies `row_scales` to the sums, if `decode` did not.
     widen: DeviceFunction | None = None  # Brings the activations to the decoded weights' dtype.
+    fp8: bool = False  # Whether it decodes to FP8, for inputs that `fp8.interleaved` has ordered.
+    step_scales: DeviceFunction | None = None  # A step's `[1, rows]`, if `decode` left them out.
 
 
 class Encoded(NamedTuple):
@@ -38,3 +41,10 @@ class Encoded(NamedTuple):
     scales: torch.Tensor
     zeros: torch.Tensor | None = None
     row_scales: torch.Tensor | None = None
+
+
+def in_kernel(dtype: torch.dtype) -> tl.dtype:
+    if dtype == torch.float8_e5m2:
+        return tl.float8e5
+
+    return getattr(tl, str(dtype).removeprefix("torch."))

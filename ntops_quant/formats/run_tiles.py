@@ -72,3 +72,56 @@ def sides(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def as_matrix(values: tl.tensor) -> tl.tensor:
     return tl.reshape(values, (values.shape[0], values.numel // values.shape[0]))
+
+
+@triton.jit
+def picked(low: tl.tensor, high: tl.tensor, which: tl.tensor, ptx: tl.constexpr) -> tl.tensor:
+    """Return the four of the eight bytes of `low` and `high` that the nibbles of `which` name.
+
+    This is PTX's `prmt`: a nibble's top bit fills its byte with the sign of the one named.
+    """
+    zero = tl.full((), 0, tl.uint32)
+    low, high, which = zero + low, zero + high, zero + which
+
+    if ptx:
+        result = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, which], tl.uint32, True, 1
+        )
+    else:
+        result = zero
+
+        for i in tl.static_range(4):
+            nibble = which >> 4 * i
+            byte = tl.where(nibble & 4 == 0, low, high) >> (nibble & 3) * 8 & 255
+            result |= tl.where(nibble & 8 == 0, byte, (byte >> 7) * 255) << 8 * i
+
+    return result
+
+
+@triton.jit
+def merged(mask: tl.tensor, ones: tl.tensor, zeros: tl.tensor, ptx: tl.constexpr) -> tl.tensor:
+    """Take each bit from `ones` or `zeros`, as `mask` says. LLVM would use two instructions."""
+    mask = tl.full((), 0, tl.uint32) + mask
+
+    if ptx:
+        result = tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, $2, $3, 0xCA;", "=r,r,r,r", [mask, ones, zeros], tl.uint32, True, 1
+        )
+    else:
+        result = zeros ^ (ones ^ zeros) & mask
+
+    return result
+
+
+@triton.jit
+def as_bytes(first: tl.tensor, second: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Return `[rows, K]` in FP8, from the two words of bytes that each of `by_row`'s becomes.
+
+    The `first` holds pairs 0 and 1, in the order `(side, pair)`. Thus a thread of an FP8 `wgmma`
+    keeps its bytes, and each 16 columns are interleaved: 0, 8, 1, 9 and so on.
+    """
+    words = tl.permute(tl.join(first, second), (0, 1, 3, 2))
+    even = tl.join(words.to(tl.uint8), (words >> 16).to(tl.uint8))
+    odd = tl.join((words >> 8).to(tl.uint8), (words >> 24).to(tl.uint8))
+
+    return as_matrix(tl.join(even, odd)).to(dtype, bitcast=True)

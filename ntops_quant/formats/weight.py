@@ -78,8 +78,8 @@ class PackedWeight(torch.nn.Module):
 
         return type(self)(tensors, **{name: getattr(self, name) for name in self._FIELDS})
 
-    def operand(self, x: torch.Tensor, target: Target) -> Scaled | Encoded:
-        """Return what a GEMM reads to multiply `x` by these weights."""
+    def operand(self, x: torch.Tensor, target: Target, fp8: bool) -> Scaled | Encoded:
+        """Return what a GEMM reads to multiply `x` by these weights, if possible in `fp8`."""
         raise NotImplementedError
 
     @property

@@ -1,10 +1,11 @@
 """What is launched for a layer, and in which order. The callers have checked the arguments."""
 
+import math
 from typing import Protocol
 
 import torch
 
-from ntops_quant import runtime
+from ntops_quant import runtime, tuning
 from ntops_quant.formats.operands import Scaled
 from ntops_quant.formats.weight import PackedWeight
 from ntops_quant.layers.activation import Activation
@@ -39,13 +40,19 @@ def projection(
     weight: PackedWeight,
     bias: torch.Tensor | None,
     x: torch.Tensor,
+    rows: float,
     cast: Cast | None,
     invariant: bool,
 ) -> Projection:
-    operand = weight.operand(x, runtime.target_of(x.device))
+    """`rows` is how many of them each expert can expect."""
+    target, outputs = runtime.target_of(x.device), math.prod(weight.shape[:-1])
+    fp8 = cast is not None and not invariant and tuning.decodes_to_fp8(rows, outputs, target)
+    operand = weight.operand(x, target, fp8)
 
     if isinstance(operand, Scaled):
         return BlockScaled(operand, bias, cast, invariant)
+
+    cast = cast and cast._replace(interleave=operand.decoder.fp8)
 
     return WeightOnly(operand, bias, cast, invariant)
 

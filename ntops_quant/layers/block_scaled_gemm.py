@@ -7,11 +7,10 @@ import torch
 
 from ntops_quant import checks, runtime, tuning
 from ntops_quant.formats.fp8 import codes as fp8
-from ntops_quant.formats.operands import WHOLE_AXIS, Scaled
+from ntops_quant.formats.operands import WHOLE_AXIS, Scaled, in_kernel
 from ntops_quant.kernels.gemm import block_scaled, block_scaled_experts, widen
 from ntops_quant.language.functions import DeviceFunction, bound
 from ntops_quant.layers import splits
-from ntops_quant.layers.cast import in_kernel
 from ntops_quant.layers.rows import Rows
 
 Bias = torch.Tensor | None

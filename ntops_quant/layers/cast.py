@@ -1,14 +1,13 @@
 """The cast of rows to FP8, and back."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 
 from ntops_quant import checks, runtime, tuning, views
 from ntops_quant.formats import scales
 from ntops_quant.formats.fp8 import codes as fp8
-from ntops_quant.formats.operands import WHOLE_AXIS, Scaled
+from ntops_quant.formats.operands import WHOLE_AXIS, Scaled, in_kernel
 from ntops_quant.formats.weight import PackedWeight
 from ntops_quant.kernels.casts import fp8_dequant, fp8_quant_per_tensor
 from ntops_quant.kernels.casts import fp8_quant_per_group as group_kernel
@@ -22,6 +21,7 @@ class Cast(NamedTuple):
 
     group: int
     rule: str
+    interleave: bool = False  # Whether the codes are for weights that are decoded to FP8.
 
     @classmethod
     def by_group(cls, group: int, pow2: bool) -> "Cast":
@@ -40,11 +40,22 @@ class Cast(NamedTuple):
         return cls(WHOLE_AXIS, "token") if name else None
 
     def __call__(self, x: torch.Tensor, by_column: bool = True) -> Scaled:
-        a, group = self.empty(x, len(x), x.shape[1], by_column), min(self.group, x.shape[1])
-        assert a.scale is not None
-        cast_groups(a.values, a.scale, x, group, self.rule, eps=1e-10, launch_dependents_early=True)
+        a = self.empty(x, len(x), x.shape[1], by_column)
+        self._fill(a, x, "interleaved" if self.interleave else "codes")
 
         return a
+
+    def rounded(self, x: torch.Tensor) -> torch.Tensor:
+        """Return the values that the cast's codes stand for, for a product in 16 bits."""
+        scale = runtime.empty(x, (len(x), -(-x.shape[1] // self.group)), torch.float32)
+        self._fill(Scaled(y := runtime.empty(x, x.shape), scale), x, "values")
+
+        return y
+
+    def _fill(self, a: Scaled, x: torch.Tensor, form: str) -> None:
+        assert a.scale is not None
+        options: Any = {"eps": 1e-10, "form": form, "launch_dependents_early": True}
+        cast_groups(a.values, a.scale, x, min(self.group, x.shape[1]), self.rule, **options)
 
     def empty(self, like: torch.Tensor, rows: int, k: int, by_column: bool = True) -> Scaled:
         """The scales of rows that are read in order load fastest `by_column`."""
@@ -62,11 +73,9 @@ class Cast(NamedTuple):
 
     def of_results(self, dtype: torch.dtype, target: runtime.Target) -> DeviceFunction:
         """Return the function by which the GEMM before casts its results, rounded to `dtype`."""
-        return bound(fp8.cast_rows, dtype=in_kernel(dtype), **self.of_operand(target).keywords)
+        options = {"dtype": in_kernel(dtype), "interleave": self.interleave}
 
-
-def in_kernel(dtype: torch.dtype) -> tl.dtype:
-    return getattr(tl, str(dtype).removeprefix("torch."))
+        return bound(fp8.cast_rows, **options, **self.of_operand(target).keywords)
 
 
 def cast_groups(
@@ -79,6 +88,7 @@ def cast_groups(
     up: torch.Tensor | None = None,
     upper_bound: torch.Tensor | None = None,
     eps: float = 0.0,
+    form: str = "codes",
     launch_dependents_early: bool = False,
 ) -> None:
     """Fill `q` and `scale` from `x`, by a `rule` of the kernel. Nothing is checked."""
@@ -87,7 +97,8 @@ def cast_groups(
 
     target = runtime.target_of(x.device)
     count = 0 if x.shape[-1] % group else scale.shape[-1]
-    tensors = q.view(torch.uint8), scales.stored(scale), x, *(() if up is None else (up,))
+    fmt, q = ("e4m3", q) if form == "values" else (checks.FP8_FORMATS[q.dtype], q.view(torch.uint8))
+    tensors = q, scales.stored(scale), x, *(() if up is None else (up,))
     codes, factors, x, *ups = views.groups(count, *tensors)
     tiles = tuning.silu_cast(x.numel(), group) if ups else tuning.cast(x.numel(), group, True)
     runtime.kernel(
@@ -98,7 +109,8 @@ def cast_groups(
         width=x.shape[-1],
         group=group,
         rule=rule,
-        fmt=checks.FP8_FORMATS[q.dtype],
+        form=form,
+        fmt=fmt,
         native=target.fp8_dot,
         ptx=target.ptx,
         **tiles._asdict(),

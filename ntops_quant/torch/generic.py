@@ -51,7 +51,8 @@ def linear_with(
     y = checks.result(out, x, (*x.shape[:-1], n), x.dtype)
 
     if runtime.computes(y):
-        layers.projection(weight, bias, x, cast, invariant).linear(y.view(-1, n), x.reshape(-1, k))
+        projection = layers.projection(weight, bias, x, y.numel() // n, cast, invariant)
+        projection.linear(y.view(-1, n), x.reshape(-1, k))
 
     return y
 
@@ -99,7 +100,7 @@ def grouped_gemm(
 
     if runtime.computes(y):
         rows = Rows(y.numel() // n, experts, runtime.target_of(device), offs)
-        layers.projection(weight, bias, x, cast, batch_invariant).grouped(y, x, rows)
+        layers.projection(weight, bias, x, rows.each, cast, batch_invariant).grouped(y, x, rows)
 
     return y
 
@@ -187,12 +188,13 @@ def moe(
     y = checks.result(out, x, x.shape, x.dtype)
 
     if runtime.computes(y):
+        rows = Rows.of_routes(topk_ids, topk_weights, expert_map, experts, weights_on_input)
         layers.moe(
             y.view(-1, hidden),
             x.reshape(-1, hidden),
-            Rows.of_routes(topk_ids, topk_weights, expert_map, experts, weights_on_input),
-            layers.projection(gate_up, gate_up_bias, x, casts[0], batch_invariant),
-            layers.projection(down, down_bias, x, casts[1], batch_invariant),
+            rows,
+            layers.projection(gate_up, gate_up_bias, x, rows.each, casts[0], batch_invariant),
+            layers.projection(down, down_bias, x, rows.each, casts[1], batch_invariant),
             act,
         )
 

@@ -22,7 +22,13 @@ from ntops_quant.tuning.routes import (
     sort_routes,
     sum_routes,
 )
-from ntops_quant.tuning.weight_only import PackedTiles, mxfp4_grouped_gemm, packed_linear
+from ntops_quant.tuning.weight_only import (
+    PackedTiles,
+    decodes_to_fp8,
+    mxfp4_grouped_gemm,
+    packed_fp8,
+    packed_linear,
+)
 
 __all__ = [
     "FEW_ROUTES",
@@ -42,11 +48,13 @@ __all__ = [
     "block_cast",
     "cast",
     "casts_inside",
+    "decodes_to_fp8",
     "for_16_bits",
     "fp8_block_gemm",
     "fp8_experts",
     "mla_rope_cache",
     "mxfp4_grouped_gemm",
+    "packed_fp8",
     "packed_linear",
     "rms_norm_gated",
     "silu_cast",

@@ -1,22 +1,39 @@
-"""Tiles of the GEMMs that decode 4-bit weights. Each limit is a crossover measured on an H100."""
+"""Tiles of the GEMMs that decode 4-bit weights. Each limit is a crossover measured on Hopper."""
 
 import itertools
 from typing import Any, NamedTuple
 
-from ntops_quant.runtime import Loop, Target
+from ntops_quant.runtime import Loop, Pipeline, Target
 from ntops_quant.tuning import stored
-from ntops_quant.tuning.routes import QUICK_SEARCH
-from ntops_quant.tuning.sizes import cdiv, even_splits, holds
+from ntops_quant.tuning.routes import FEW_ROUTES
+from ntops_quant.tuning.sizes import cdiv, ceil_pow2, even_splits, holds
 
-# What an H100 takes for 64 of K, by the height of a tile that is 128 wide.
-_STEP_MICROSECONDS = {64: 0.28, 128: 0.41, 192: 0.66, 256: 0.75}
+# The microseconds that an H200 takes for 64 of K, by a dense tile's height and width.
+_STEP_TIMES = {
+    (256, 128): 0.79,
+    (192, 128): 0.60,
+    (128, 256): 0.80,
+    (128, 128): 0.42,
+    (128, 64): 0.27,
+    (96, 64): 0.22,
+    (64, 128): 0.26,
+}
 
 # By the most rows for an expert. With more, last tiles hardly count, and one height runs faster.
 _PORTABLE_HEIGHTS = {8: (16,), 24: (32,), 56: (64,), 640: (144, 128, 32)}
 
-# The mean rows for an expert up to which each height is the fastest. Taller tiles leave less room
-# for chance: a second tile decodes the weights again, but spare rows cost tensor-core time.
-_MOST_ROWS = {16: 6, 32: 20, 48: 40, 80: 80}
+# The heights, by the most rows that an expert can expect. A second tile decodes the weights again,
+# and spare rows cost tensor-core time. A height of two powers of two takes two `wgmma`.
+_HEIGHTS = {
+    10: (16, 8),
+    22: (32, 16),
+    52: (64, 32),
+    68: (80, 64),
+    84: (96, 80, 64),
+    112: (128, 96),
+    140: (144, 128),
+    180: (192, 160),
+}
 
 _SHORT_K = 16 * 64  # So few steps do not hide a program's start.
 _LONG_K = 32 * 128  # So many steps in turn take longer than the launch that adds up splits.
@@ -37,6 +54,13 @@ class PackedTiles(NamedTuple):
     early: bool = True  # This and `registers` are the `Loop`'s.
     registers: int | None = None
 
+    # With a number of programs for each SM, the Hopper back end runs. The rest is the `Pipeline`'s.
+    resident: int | None = None
+    evict_first: bool = False
+    part: int = 128
+    persistent: bool = True
+    short_last: bool = False  # Whether the list of tiles ends with those of a few rows.
+
     @property
     def height(self) -> int:
         """That of an expert's tiles before its last."""
@@ -44,13 +68,34 @@ class PackedTiles(NamedTuple):
 
     def settings(self) -> dict[str, Any]:
         """Return what `runtime.kernel` takes for the pair and for the back end."""
-        settings = self._asdict()
-        del settings["listed"], settings["even"]
-
         # The weights are the tensor core's left operand, so that they stay in registers.
-        schedule = Loop(swap=True, **{name: settings.pop(name) for name in Loop._fields[1:]})
+        schedule = Loop(swap=True, **{name: getattr(self, name) for name in Loop._fields[1:]})
+        names = "block_n", "block_k", "warps", "stages", "splits"
+        settings = {name: getattr(self, name) for name in names}
+
+        # The back end takes as many stages as fit.
+        if self.resident:
+            sizes = self.warps // 4, 1, 12, self.band, self.resident, self.evict_first
+            settings["pipeline"] = Pipeline(
+                *sizes, heights=self.heights, part=self.part, persistent=self.persistent
+            )
 
         return settings | {"schedule": schedule, "dependent_launch": True}
+
+
+def decodes_to_fp8(rows: float, outputs: int, target: Target) -> bool:
+    """That takes twice the logic instructions of 16 bits, so it pays only for full, tall tiles.
+
+    Each of the `outputs`, which are those of all experts, can expect so many `rows`.
+    """
+    return target.fp8_dot and rows >= 80 and rows * outputs >= 96 * 128 * target.processors
+
+
+def packed_fp8(rows: float, step: int) -> PackedTiles:
+    """A `step` is the most columns that share all their scales. Its sum takes registers too."""
+    tiles = PackedTiles((128, 96), 128, min(step, 256), 8, 3, listed=True, resident=1)
+
+    return tiles if rows <= 112 else tiles._replace(heights=(128, 32), short_last=rows > 256)
 
 
 def mxfp4_grouped_gemm(
@@ -73,84 +118,52 @@ def mxfp4_grouped_gemm(
         # A tile takes whole slabs of 16 rows, of the gates and of the up values.
         return tiles._replace(block_n=max(tiles.block_n, 32 if role == "gate_up" else 16))
 
-    tiles = _by_rows(rows, per_expert, n, k, role, target)
-
-    # With a short K, a program's start counts. Where tiles of 256 columns still give each SM
-    # several, there are fewer starts, and a list makes them quicker.
-    if k <= _SHORT_K and (rows > 64 or rows * cdiv(n, 256) >= 4 * target.processors):
-        tiles = _short(tiles, per_expert) if role == "down" else tiles
-
-        return tiles._replace(listed=experts > QUICK_SEARCH)
-
-    # A search of more ends than a program has threads, twice over, shows even with a long K.
-    if experts > 256 and rows >= 128:
-        if holds(16, per_expert):
-            tiles = PackedTiles((16,), 128, 128, 4, 3, False)
-        elif _MOST_ROWS[48] < per_expert <= _MOST_ROWS[80]:
-            tiles = tiles._replace(block_k=128, stages=3)
-
-        return tiles._replace(block_n=128, listed=True)
-
-    return tiles
-
-
-def _short(tiles: PackedTiles, per_expert: float) -> PackedTiles:
-    """Programs that share an SM hide each other's starts, so these tiles save on registers."""
-    if holds(16, per_expert):
-        return PackedTiles((16,), 256, 64, warps=4, stages=4, overlap=False, registers=96)
-
-    if holds(32, per_expert):
-        return PackedTiles((32,), 256, 64, warps=4, stages=3, overlap=False, registers=128)
-
-    if _MOST_ROWS[48] < per_expert <= _MOST_ROWS[80]:
-        tiles = tiles._replace(heights=(64, 32, 16), stages=3)
-
-    return tiles._replace(early=per_expert > _MOST_ROWS[80])
-
-
-def _by_rows(
-    rows: int, per_expert: float, n: int, k: int, role: str, target: Target
-) -> PackedTiles:
     waves = rows * cdiv(n, 64) / target.processors  # If each row has an expert to itself.
 
-    # With a long K and few programs, it pays to split K and to activate in a kernel of its own.
-    if role == "gate_up" and k >= _LONG_K and waves < 2 and per_expert <= _MOST_ROWS[16]:
+    if (waves < 4 or (rows <= FEW_ROUTES and role != "plain")) and holds(16, per_expert):
+        return _for_latency(rows, waves, k, role)
+
+    heights = next((tall for most, tall in _HEIGHTS.items() if per_expert <= most), (128, 32))
+    tiles = PackedTiles(heights, 256, 64, warps=8, stages=3, listed=True, resident=1)
+
+    # With few rows the memory sets the pace. Two programs hide each other's starts and ends.
+    if heights[0] <= 80:
+        short = k <= _SHORT_K and heights[0] <= 32
+        tiles = tiles if short else tiles._replace(block_n=128, block_k=128)
+
+        return tiles._replace(resident=2, evict_first=True)
+
+    if heights[0] > 144:
+        return tiles._replace(block_n=128, even=True)
+
+    return tiles._replace(short_last=per_expert > 256)
+
+
+def _for_latency(rows: int, waves: float, k: int, role: str) -> PackedTiles:
+    """With so few programs, a list of tiles and a pipeline take too long to start."""
+    # With a long K, it pays to split it and to activate in a kernel of its own.
+    if role == "gate_up" and k >= _LONG_K and waves < 2:
         return PackedTiles((16,), 64, 128, 4, 4, False, splits=4 if waves < 1 else 2)
 
     # With fewer programs than SMs, each step's latency counts.
     if rows <= 16 and waves < 1 and k >= _LONG_K:
         return PackedTiles((16,), 64, 256, warps=4, stages=5, overlap=False)
 
-    if per_expert <= _MOST_ROWS[16]:
-        # The sum of the routes also adds up splits, which keep every SM loading for few routes.
-        split = role == "down" and k > _SHORT_K and waves < 2
-        stages = 5 if waves > 8 else 4  # A fifth pays once the SMs are full anyway.
+    # With a short K, a program's start counts, and these tiles still give each SM several.
+    if role == "down" and k <= _SHORT_K and waves >= 16:
+        return PackedTiles((16,), 256, 64, warps=4, stages=4, overlap=False, registers=96)
 
-        return PackedTiles((16,), 64, 128, 4, stages, overlap=False, splits=1 + split)
+    # The sum of the routes also adds up splits, which keep every SM loading for few routes.
+    split = role == "down" and k > _SHORT_K and waves < 2
+    stages = 5 if waves > 8 else 4  # A fifth pays once the SMs are full anyway.
 
-    if per_expert <= _MOST_ROWS[32]:
-        return PackedTiles((32,), 128, 64, warps=4, stages=5, overlap=False)
-
-    if per_expert <= _MOST_ROWS[48]:
-        return PackedTiles((48, 32, 16), 128, 64, warps=4, stages=4, overlap=False)
-
-    if per_expert <= _MOST_ROWS[80]:
-        return PackedTiles((80, 64, 32), 128, 64, warps=4, stages=4, overlap=False)
-
-    # A last tile of 144 spares a second one to the experts that have just over 128 rows. With the
-    # activation, the assembler serialises a kernel that has both heights.
-    if role == "gate_up":
-        heights = (144, 64, 32) if 112 < per_expert <= 144 else (128, 64, 32, 16)
-
-        return PackedTiles(heights, 128, 64, warps=4, stages=4)
-
-    return PackedTiles((144, 128, 64, 32), 128, 64, warps=4, stages=4)
+    return PackedTiles((16,), 64, 128, 4, stages, overlap=False, splits=1 + split)
 
 
 def packed_linear(
     m: int, n: int, k: int, narrow: bool, invariant: bool, target: Target
 ) -> PackedTiles:
-    """Take the height, and the splits of K, for which the busiest SM ends first."""
+    """Take the tile, and the splits of K, for which the busiest SM ends first."""
     if not narrow:
         return _in_fp32(m)
 
@@ -161,36 +174,34 @@ def packed_linear(
         return tiles._replace(splits=1 if invariant else even_splits(wanted, cdiv(k, 64)))
 
     # With few rows the memory sets the pace, and two programs on each SM keep it busy.
-    if m <= 32:
-        block_n = 64 if cdiv(n, 64) >= 2 * target.processors else 128
-        wanted = 1 if invariant else 2 * target.processors // cdiv(n, block_n)
-        splits = even_splits(wanted, cdiv(k, 128))
+    if m <= 64:
+        height = max(ceil_pow2(m), 8)
 
-        return PackedTiles((16 if m <= 16 else 32,), block_n, 128, 4, 4, False, splits)
+        if cdiv(n, 128) >= target.processors:
+            depth = 256 if height <= 16 else 128
 
-    if m <= 64 and cdiv(n, 128) < target.processors:
-        splits = even_splits(
-            1 if invariant else 2 * target.processors // cdiv(n, 128), cdiv(k, 128)
-        )
+            return PackedTiles((height,), 128, depth, 8, 3, resident=2, evict_first=True)
 
-        return PackedTiles((64,), 128, 128, 4, 3, False, splits)
+        wanted = 1 if invariant else 2 * target.processors // cdiv(n, 128)
+        splits, stages = even_splits(wanted, cdiv(k, 128)), 4 if height <= 32 else 3
 
-    rows, steps = m + -m % 64, cdiv(k, 64)
+        return PackedTiles((max(height, 16),), 128, 128, 4, stages, False, splits)
 
-    def microseconds(choice: tuple[int, int]) -> float:
-        height, splits = choice
-        waves = cdiv(cdiv(rows, height) * cdiv(n, 128) * splits, target.processors)
+    rows, steps = m + -m % 32, cdiv(k, 64)
+
+    def microseconds(choice: tuple[tuple[int, int], int]) -> float:
+        (height, width), splits = choice
+        waves = cdiv(cdiv(rows, height) * cdiv(n, width) * splits, target.processors)
         summing = (splits > 1) * (1.5 + splits * rows * n / 4e5)
 
-        return waves * cdiv(steps, splits) * _STEP_MICROSECONDS[height] + summing
+        return waves * cdiv(steps, splits) * _STEP_TIMES[height, width] + summing
 
-    options = sorted(
-        {even_splits(wanted, steps) for wanted in ((1,) if invariant else (1, 2, 4, 8))}
-    )
-    height, splits = min(itertools.product(_STEP_MICROSECONDS, options), key=microseconds)
-    warps = 4 if height <= 128 else 8
+    options = sorted({even_splits(wanted, steps) for wanted in ((1,) if invariant else (1, 2, 4))})
+    (height, width), splits = min(itertools.product(_STEP_TIMES, options), key=microseconds)
+    depth, warps = 128 if height * width <= 128 * 128 else 64, 4 if width == 64 else 8
+    schedule: Any = {"splits": splits, "band": 2048 // height, "even": True, "resident": 1}
 
-    return PackedTiles((height,), 128, 64, warps, 4, splits=splits, band=8, even=True)
+    return PackedTiles((height,), width, depth, warps, 3, **schedule)
 
 
 def _in_fp32(rows: float) -> PackedTiles:

@@ -50,11 +50,14 @@ def weight(kind, *shape):
 
         return nq.pack_nvfp4_weight(*stored), stored
 
-    if kind == "int4":
-        scales = (torch.rand(*rows, k // 32, device=DEVICE) * size / 2).to(BF16)
-        stored = weights.Int4(random_bytes(*rows, k // 2).view(torch.int32), scales)
+    if kind.startswith("int4"):
+        groups = k // (32 if kind == "int4" else 128)
+        scales = (torch.rand(*rows, groups, device=DEVICE) * size / 2).to(BF16)
+        zeros = random_bytes(*rows[:-1], rows[-1] // 8, 4 * groups).view(torch.int32)
+        codes = random_bytes(*rows, k // 2).view(torch.int32)
+        stored = weights.Int4(codes, scales, zeros if kind == "int4 zeros" else None)
 
-        return nq.pack_int4_weight(*stored, layout="compressed-tensors"), stored
+        return nq.pack_int4_weight(*stored[:3], layout="compressed-tensors"), stored
 
     block = BLOCKS[kind]
     grid = (1 if size == -1 else -(-n // size) for n, size in zip(shape[-2:], block, strict=True))

@@ -140,16 +140,29 @@ def widen_words(words: tl.tensor, fmt: tl.constexpr) -> tl.tensor:
     return values if fmt == "e5m2" else _rebiased(values)
 
 
+@triton.jit
+def interleaved(codes: tl.tensor) -> tl.tensor:
+    """Order each 16 columns as 0, 8, 1, 9 and so on, as 4-bit weights decode to FP8."""
+    halves = tl.reshape(codes, (codes.shape[0], codes.shape[1] // 16, 2, 8))
+
+    return tl.reshape(tl.permute(halves, (0, 1, 3, 2)), codes.shape)
+
+
 @rowwise
 @triton.jit
 def cast_rows(
-    values: tl.tensor, dtype: tl.constexpr, pow2: tl.constexpr, native: tl.constexpr
+    values: tl.tensor,
+    dtype: tl.constexpr,
+    pow2: tl.constexpr,
+    native: tl.constexpr,
+    interleave: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Round a tile to `dtype`, and cast each row to e4m3. Return bytes and a column of scales."""
     values = values.to(dtype)
     scales = fp8_scale(scaling.amax(values), 1e-10, "e4m3", pow2)[:, None]
+    codes = quantize_fp8(values, scales, True, "e4m3", native)
 
-    return quantize_fp8(values, scales, True, "e4m3", native), scales
+    return interleaved(codes) if interleave else codes, scales
 
 
 @triton.jit
@@ -157,7 +170,7 @@ def cast_operand(
     values: tl.tensor, pow2: tl.constexpr, native: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """This is `cast_rows`, with the codes ready for a `dot`."""
-    codes, scales = cast_rows(values, values.dtype, pow2, native)
+    codes, scales = cast_rows(values, values.dtype, pow2, native, False)
 
     return codes.to(tl.float8e4nv, bitcast=True) if native else widen_operand(codes, "e4m3"), scales
 

@@ -34,7 +34,7 @@ class Fp8Weight(PackedWeight):
         """That of the codes."""
         return self.codes.dtype
 
-    def operand(self, x: torch.Tensor, target: Target) -> Scaled:
+    def operand(self, x: torch.Tensor, target: Target, fp8: bool) -> Scaled:
         return scaled(self.codes, self.scales, self.block, by_expert=len(self.shape) == 3)
 
     @property

@@ -10,15 +10,27 @@ import triton.language as tl
 
 from ntops_quant.formats import run_tiles
 from ntops_quant.formats.operands import Decoder
+from ntops_quant.language import rowwise
 
 
 @functools.cache
-def decoder(group: int, stored: str, dtype: str, ptx: bool, free_joins: bool) -> Decoder:
-    """Decode to `dtype`, with scales that are `stored` as "bfloat16", "float16" or "float32"."""
+def decoder(group: int, stored: tl.dtype, dtype: tl.dtype, ptx: bool, free_joins: bool) -> Decoder:
+    """Decode to `dtype`, with scales that are `stored` as bf16, fp16 or fp32."""
     function = decode_packed if ptx and free_joins else decode_by_shifts
-    decode = functools.partial(function, stored=getattr(tl, stored), dtype=getattr(tl, dtype))
+    decode = functools.partial(function, stored=stored, dtype=dtype)
 
-    return Decoder("int4", group, 16 if stored == "float32" else 8, decode)
+    return Decoder("int4", group, stored.primitive_bitwidth // 2, decode)
+
+
+@functools.cache
+def fp8_decoder(group: int, stored: tl.dtype, ptx: bool) -> Decoder:
+    """e4m3 holds a code less its zero point, but not its product with the scale."""
+    decode = functools.partial(decode_e4m3, ptx=ptx)
+    scales = functools.partial(step_scales, stored=stored)
+
+    return Decoder(
+        "int4", group, stored.primitive_bitwidth // 2, decode, rescale_e4m3, None, True, scales
+    )
 
 
 @triton.jit
@@ -80,6 +92,53 @@ def decode_by_shifts(
     values = (codes - (zero + 2.0**23)) * _rows_last(scales, stored)
 
     return tl.trans(tl.reshape(values, (word.shape[0] * 32, word.shape[4])).to(dtype))
+
+
+@triton.jit
+def decode_e4m3(
+    words: tl.tensor,
+    scales: tl.tensor,
+    zeros: "tl.tensor | None",  # Triton 3.1 would evaluate the `|`.
+    row_scales: None,
+    ptx: tl.constexpr,
+) -> tl.tensor:
+    """Return `(q - z) * 2^-9`: in e4m3, a byte below 16 is worth that much of itself."""
+    word = run_tiles.by_row(words)
+
+    if zeros is None:
+        zero = tl.full((), 0x08080808, tl.uint32)
+    else:
+        zero = _by_row(zeros, tl.int16, word.shape[1]).to(tl.uint32) * 0x01010101
+        zero = tl.reshape(zero, (word.shape[0], word.shape[1], 1))
+
+    first = _less(run_tiles.picked(word, word >> 4, 0x6240, ptx), zero, ptx)
+    second = _less(run_tiles.picked(word, word >> 4, 0x7351, ptx), zero, ptx)
+
+    return run_tiles.as_bytes(first, second, tl.float8e4nv)
+
+
+@rowwise
+@triton.jit
+def step_scales(scales: tl.tensor, stored: tl.constexpr) -> tl.tensor:
+    values = _by_row(scales, stored, 1)
+
+    return tl.reshape(values, (1, values.shape[0])).to(tl.float32)
+
+
+@rowwise
+@triton.jit
+def rescale_e4m3(sums: tl.tensor, row_scales: None) -> tl.tensor:
+    return sums * 2.0**9
+
+
+@triton.jit
+def _less(codes: tl.tensor, zero: tl.tensor, ptx: tl.constexpr) -> tl.tensor:
+    """Return each byte's low nibble less `zero`'s, as a sign and a magnitude."""
+    codes &= 0x0F0F0F0F
+    below = (zero | 0x80808080) - codes  # Right where its top bit is still set.
+    negative = run_tiles.picked(below, 0, 0xBA98, ptx)
+
+    return run_tiles.merged(negative, below, codes + (0x80808080 - zero) ^ 0x80808080, ptx)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from ntops_quant.formats import runs
 from ntops_quant.formats.int4 import layout as layouts
 from ntops_quant.formats.int4 import tile
 from ntops_quant.formats.int4.layout import LAYOUTS
-from ntops_quant.formats.operands import Encoded
+from ntops_quant.formats.operands import Encoded, in_kernel
 from ntops_quant.formats.weight import PackedWeight
 from ntops_quant.runtime import Target
 
@@ -44,11 +44,16 @@ class Int4Weight(PackedWeight):
         """That of the packed codes."""
         return self.words.dtype
 
-    def operand(self, x: torch.Tensor, target: Target) -> Encoded:
-        dtypes = (str(dtype).removeprefix("torch.") for dtype in (self.scales_dtype, x.dtype))
+    def operand(self, x: torch.Tensor, target: Target, fp8: bool) -> Encoded:
         whole = self.group_size == self.shape[-1]
         group = self.group_size + (-self.group_size % 256 if whole else 0)  # No tile straddles it.
-        decoder = tile.decoder(group, *dtypes, target.ptx, target.free_joins)
+        stored, dtype = in_kernel(self.scales_dtype), in_kernel(x.dtype)
+
+        # Each step of an FP8 product, which is 128 columns, has one scale.
+        if fp8 and group % 128 == 0:
+            decoder = tile.fp8_decoder(group, stored, target.ptx)
+        else:
+            decoder = tile.decoder(group, stored, dtype, target.ptx, target.free_joins)
 
         return Encoded(self.shape, decoder, self.words, self.scales, self.zeros)
 

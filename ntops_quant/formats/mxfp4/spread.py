@@ -13,7 +13,7 @@ from ntops_quant import runtime
 
 # The widest spread of a row's scales that each dtype holds exactly; in bf16, with room left for
 # small activations. Weights beyond it are decoded to fp32 instead.
-MAX_SPREAD = {torch.bfloat16: 64, torch.float16: 24}
+MAX_SPREAD = {torch.bfloat16: 64, torch.float16: 24, torch.float8_e5m2: 24}
 
 
 def current(row_scales: torch.Tensor, known: int) -> int:
@@ -31,11 +31,11 @@ def note_load(row_scales: torch.Tensor, spread: int) -> None:
     storage.loaded_spread = spread
 
 
-def note_use(weight: Any, x: torch.Tensor) -> None:
-    """A CUDA graph keeps the kernel that multiplies `x` now, so later loads must suit that one."""
-    if runtime.is_captured(x) and weight.spread <= MAX_SPREAD[x.dtype]:
+def note_use(weight: Any, x: torch.Tensor, dtype: torch.dtype) -> None:
+    """A CUDA graph keeps the kernel that decodes to `dtype`, so later loads must suit it."""
+    if runtime.is_captured(x) and weight.spread <= MAX_SPREAD[dtype]:
         storage = weight.row_scales.untyped_storage()
-        storage.captured_spread = min(MAX_SPREAD[x.dtype], most_loadable(weight.row_scales))
+        storage.captured_spread = min(MAX_SPREAD[dtype], most_loadable(weight.row_scales))
 
 
 def most_loadable(row_scales: torch.Tensor) -> int:

@@ -11,15 +11,20 @@ from ntops_quant.language import rowwise
 
 
 @functools.cache
-def decoder(dtype: str | None, ptx: bool, free_joins: bool) -> Decoder:
-    """Decode to "bfloat16" or "float16" or, for scales that spread too wide for those, to fp32."""
+def decoder(dtype: tl.dtype | None, ptx: bool, free_joins: bool) -> Decoder:
+    """Decode to bf16, fp16 or e5m2 or, for scales that spread too wide for those, to fp32."""
     if dtype is None:
         return Decoder("mxfp4", 64, 8, decode_absolute, None, scaling.widen)
 
+    if dtype == tl.float8e5:
+        return Decoder(
+            "mxfp4", 64, 8, functools.partial(decode_e5m2, ptx=ptx), rescale_e5m2, fp8=True
+        )
+
     if free_joins:
-        decode = functools.partial(decode_relative, dtype=getattr(tl, dtype), ptx=ptx)
+        decode = functools.partial(decode_relative, dtype=dtype, ptx=ptx)
     else:
-        decode = functools.partial(decode_by_shifts, dtype=getattr(tl, dtype))
+        decode = functools.partial(decode_by_shifts, dtype=dtype)
 
     return Decoder("mxfp4", 64, 8, decode, rescale)
 
@@ -68,11 +73,53 @@ def decode_by_shifts(
     return tl.trans(values.to(dtype))
 
 
+@triton.jit
+def decode_e5m2(
+    words: tl.tensor, scales: tl.tensor, zeros: None, row_scales: tl.tensor, ptx: tl.constexpr
+) -> tl.tensor:
+    """This is `decode_relative` in e5m2, which holds every scaled code exactly.
+
+    The magnitudes are looked up, four at a time, in a table of the eight that the scale gives.
+    """
+    word = run_tiles.by_row(words)
+    scales = scales.to(tl.uint32, bitcast=True)
+
+    # From [chunk, slab, line, group, half].
+    upper = tl.join(run_tiles.picked(scales, 0, 0x4442, ptx), scales >> 24)
+    byte = tl.join(tl.join(scales & 255, run_tiles.picked(scales, 0, 0x4441, ptx)), upper)
+    byte = tl.reshape(byte, (scales.shape[0], word.shape[0] // 16, 8, 2, 2))
+    byte = tl.reshape(tl.permute(byte, (1, 4, 2, 0, 3)), (word.shape[0], word.shape[1], 1))
+
+    # A `byte` of 254 makes the table 2^12 times `decode_relative`'s: the largest that e5m2 holds.
+    low = byte * 0x04040400 + (0x72706C00 - 254 * 0x04040400) % 2**32
+    high = byte * 0x04040404 + (0x7A787674 - 254 * 0x04040404) % 2**32
+
+    # See `e2m1.BITS`. The magnitudes of pairs 0 and 1 are nibbles, and the others become so.
+    later = run_tiles.merged(0x17001700, word >> 2, word << 6, ptx)
+    nibbles = run_tiles.picked(word, later, 0x7520, ptx) & 0x77777777
+    first = run_tiles.picked(low, high, nibbles, ptx)
+    second = run_tiles.picked(low, high, nibbles >> 16, ptx)
+
+    # The signs of the even and the odd bytes.
+    first = run_tiles.merged(0x00800080, word >> 2, first, ptx)
+    first = run_tiles.merged(0x80008000, word << 2, first, ptx)
+    second = run_tiles.merged(0x00800080, word >> 12 | word << 20, second, ptx)
+    second = run_tiles.merged(0x80008000, word, second, ptx)
+
+    return run_tiles.as_bytes(first, second, tl.float8e5)
+
+
 @rowwise
 @triton.jit
 def rescale(sums: tl.tensor, row_scales: tl.tensor) -> tl.tensor:
     """Undo `decode_relative`'s division."""
     return sums * (scaling.decode_e8m0(row_scales) * 0.5)
+
+
+@rowwise
+@triton.jit
+def rescale_e5m2(sums: tl.tensor, row_scales: tl.tensor) -> tl.tensor:
+    return rescale(sums * 2.0**-12, row_scales)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from ntops_quant import checks
 from ntops_quant.formats import e2m1, runs
 from ntops_quant.formats.mxfp4 import spread, tile
-from ntops_quant.formats.operands import Encoded
+from ntops_quant.formats.operands import Encoded, in_kernel
 from ntops_quant.formats.weight import PackedWeight
 from ntops_quant.runtime import Target
 
@@ -41,11 +41,13 @@ class Mxfp4Weight(PackedWeight):
     def spread(self, value: int) -> None:
         vars(self)["_spread"] = value
 
-    def operand(self, x: torch.Tensor, target: Target) -> Encoded:
-        spread.note_use(self, x)
-        relative = self.spread <= spread.MAX_SPREAD[x.dtype]
-        dtype = str(x.dtype).removeprefix("torch.") if relative else None
-        decoder = tile.decoder(dtype, target.ptx, target.free_joins)
+    def operand(self, x: torch.Tensor, target: Target, fp8: bool) -> Encoded:
+        fp8 = fp8 and self.spread <= spread.MAX_SPREAD[torch.float8_e5m2]
+        spread.note_use(self, x, dtype := torch.float8_e5m2 if fp8 else x.dtype)
+        relative = self.spread <= spread.MAX_SPREAD[dtype]
+        decoder = tile.decoder(
+            in_kernel(dtype) if relative else None, target.ptx, target.free_joins
+        )
 
         return Encoded(self.shape, decoder, self.words, self.scales, None, self.row_scales)
 

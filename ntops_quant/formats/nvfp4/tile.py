@@ -15,10 +15,10 @@ from ntops_quant.language import rowwise
 
 
 @functools.cache
-def decoder(dtype: str, packed: bool) -> Decoder:
+def decoder(dtype: tl.dtype, packed: bool) -> Decoder:
     function = decode_packed if packed else decode_by_shifts
 
-    return Decoder("nvfp4", 64, 16, functools.partial(function, dtype=getattr(tl, dtype)), rescale)
+    return Decoder("nvfp4", 64, 16, functools.partial(function, dtype=dtype), rescale)
 
 
 @triton.jit

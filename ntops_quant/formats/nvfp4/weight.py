@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from ntops_quant import checks
 from ntops_quant.formats import e2m1, runs
 from ntops_quant.formats.nvfp4 import tile
-from ntops_quant.formats.operands import Encoded
+from ntops_quant.formats.operands import Encoded, in_kernel
 from ntops_quant.formats.weight import PackedWeight
 from ntops_quant.runtime import Target
 
@@ -29,9 +29,9 @@ class Nvfp4Weight(PackedWeight):
     row_scales: torch.Tensor  # `[E, N]`: each row's global scale, or NaN if it has a NaN scale.
     global_scale: torch.Tensor
 
-    def operand(self, x: torch.Tensor, target: Target) -> Encoded:
-        dtype = str(x.dtype).removeprefix("torch.")
-        decoder = tile.decoder(dtype, target.ptx and target.free_joins)
+    def operand(self, x: torch.Tensor, target: Target, fp8: bool) -> Encoded:
+        """A step of an FP8 product would span several scales, so it is always in 16 bits."""
+        decoder = tile.decoder(in_kernel(x.dtype), target.ptx and target.free_joins)
 
         return Encoded(self.shape, decoder, self.words, self.scales, None, self.row_scales)
 

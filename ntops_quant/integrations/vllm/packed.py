@@ -19,7 +19,8 @@ class Packed:
     """One matrix or projection. It holds no tensor, since vLLM may swap them between two calls."""
 
     def __init__(self, source: Source, prefix: str, dtype: torch.dtype) -> None:
-        self._source, self._format, self._dtype = source, FORMATS[source.spec.format], dtype
+        self._source, self._format = source, FORMATS[source.spec.format]
+        self._dtypes = dtype, *[torch.float8_e5m2] * bool(source.spec.input_quant)  # Decoded to.
         self._stored = [prefix + name for name in source.names]
 
         # vLLM offloads and reloads by the checkpoint's names, so the packed tensors take those.
@@ -76,8 +77,8 @@ class Packed:
 
     def _accept(self, weight: PackedWeight) -> list[torch.Tensor]:
         """Return the tensors of `weight`, if the kernel that graphs have captured can read them."""
-        if self.numbers:
-            weight.check_reload(self.names[0], self.numbers, self._dtype)
+        for dtype in self._dtypes if self.numbers else ():
+            weight.check_reload(self.names[0], self.numbers, dtype)
 
         tensors, numbers = weight.as_tensors()
         self.numbers, self.shape = list(map(max, numbers, self.numbers or numbers)), weight.shape

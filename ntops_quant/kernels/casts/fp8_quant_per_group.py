@@ -21,7 +21,7 @@ def arrangement(q, x, up, scales, bound, *scalars, group, block, chunk):
     return *values, groups.scales(scales, block), indexed(bound), *scalars
 
 
-def application(q, x, up, scales, bound, eps, rule, fmt, native, ptx):
+def application(q, x, up, scales, bound, eps, rule, form, fmt, native, ptx):
     largest = ntl.zeros(scales.shape, dtype=ntl.float32)
 
     for i in range(x.shape[0]):
@@ -40,7 +40,12 @@ def application(q, x, up, scales, bound, eps, rule, fmt, native, ptx):
 
     for i in range(x.shape[0]):
         values = x[i] if up is None else activation.silu_mul(x[i], up[i], ptx)
-        q[i] = fp8.quantize_fp8(values, factors[:, None], bound is None, fmt, native)
+        codes = fp8.quantize_fp8(values, factors[:, None], bound is None, fmt, native)
+
+        if form == "values":
+            q[i] = ntl.cast(fp8.decode_fp8(codes, fmt, native), ntl.float32) * factors[:, None]
+        else:
+            q[i] = fp8.interleaved(codes) if form == "interleaved" else codes
 
     scales = scaling.encode_scale(factors, scales.dtype)
 
@@ -53,11 +58,15 @@ def premake(
     block: int,
     chunk: int,
     rule: str,
+    form: str,
     fmt: str,
     native: bool,
     ptx: bool,
 ) -> Pair:
-    """The scales' `rule` is "group", "pow2 group" or "token". A `bound` caps each `amax`."""
+    """The scales' `rule` is "group", "pow2 group" or "token". A `bound` caps each `amax`.
+
+    In its `form`, `q` holds "codes", "interleaved" codes, or the "values" that they stand for.
+    """
     tensors = (
         groups.rows("q", width),
         groups.rows("x", width, leading),
@@ -65,7 +74,7 @@ def premake(
         groups.rows("scales", -(-width // group)),
         optional(Tensor(shape=(1,), name="bound")),
         Tensor(0, name="eps"),
-        *constants(rule=rule, fmt=fmt, native=native, ptx=ptx),
+        *constants(rule=rule, form=form, fmt=fmt, native=native, ptx=ptx),
     )
 
     return (

@@ -1,4 +1,4 @@
-"""The grouped GEMM of 16-bit rows and packed weights: `y[m] = x[m] @ W[e(m)].T + bias[e(m)]`.
+"""The grouped GEMM of rows and packed 4-bit weights: `y[m] = x[m] @ W[e(m)].T + bias[e(m)]`.
 
 A program owns a tile of one expert's rows and `block_n` of its outputs, for one of `splits` runs of
 K. In an expert layer a row stands for a route, which is one of a token's choices of expert.
@@ -24,15 +24,19 @@ from ntops_quant.language.functions import DeviceFunction
 
 
 def arrangement(
-    y, x, codes, scales, zeros, row_scales, bias, alpha, limit, width, decode, rescale, activate,
+    y, y_scales, x, x_scales, token_scales, codes, scales, zeros, row_scales, bias, alpha, limit,
+    width, fp8, decode, step_scales, rescale, activate, cast,
     input_weights, route_weights, x_rows, y_rows, *tables,
     routing, repeat, block_n, block_k, steps, group,
 ):  # fmt: skip
     (_, parts, n), splits, most = row_scales.shape, y.shape[-2], routing.most
     across, runs = -(-parts * n // block_n), routing.segments(y.shape[-3], *tables)
 
-    if routing.kind == "uniform":
-        x, y = x.flatten(end_dim=2), y.flatten(end_dim=2)
+    def in_one_run(tensor):
+        if routing.kind != "uniform":
+            return tensor
+
+        return tensor.squeeze(0) if routing.experts == 1 else tensor.flatten(end_dim=2)
 
     def by_rows(tensor, rows, width):
         tensor = runs.rows(gathered(tensor, rows)).tile((1, most, 1, width)).squeeze(1)
@@ -73,11 +77,19 @@ def arrangement(
             (-1, splits, across)
         )
 
-    x = by_step(runs.rows(gathered(repeated(x, repeat), x_rows)), (1, most, block_k), 2)
+    def left(tensor, width):
+        tensor = runs.rows(gathered(repeated(in_one_run(tensor), repeat), x_rows))
+
+        return by_step(tensor, (1, most, width), 2).permute((0, 2, 1)).expand((-1, -1, across))
+
+    token_scales = repeated(in_one_run(token_scales), repeat).unsqueeze(1)
 
     return (
-        by_rows(y, y_rows, block_n * y.shape[-1] // (parts * n)),
-        x.permute((0, 2, 1)).expand((-1, -1, across)),
+        by_rows(in_one_run(y), y_rows, block_n * y.shape[-1] // (parts * n)),
+        by_rows(y_scales.unsqueeze(1), y_rows, 1),
+        left(x, block_k),
+        left(x_scales, 1),
+        by_rows(token_scales, x_rows, 1).expand((-1, splits, across)),
         packed(codes, 64),
         packed(scales, group),
         packed(zeros, group),
@@ -85,18 +97,27 @@ def arrangement(
         by_output(bias).pad(((0, 0), (0, splits - 1), (0, 0))),  # The first split alone adds it.
         by_route(input_weights, x_rows),
         by_route(route_weights, y_rows),
-        *(alpha, limit, width, decode, rescale, activate),
+        *(alpha, limit, width, fp8, decode, step_scales, rescale, activate, cast),
     )
 
 
 def application(
-    y, x, codes, scales, zeros, row_scales, bias, input_weights, route_weights, alpha, limit,
-    width, decode, rescale, activate,
+    y, y_scales, x, x_scales, token_scales, codes, scales, zeros, row_scales, bias, input_weights,
+    route_weights, alpha, limit, width, fp8, decode, step_scales, rescale, activate, cast,
 ):  # fmt: skip
     total = ntl.zeros((y.shape[0], width), dtype=ntl.float32)
 
     for k in range(x.shape[0]):
-        total += ntl.dot(x[k], decode(codes[k], scales[k], zeros[k], row_scales).T)
+        if not fp8:
+            total += ntl.dot(x[k], decode(codes[k], scales[k], zeros[k], row_scales).T)
+        else:  # With a factor, even of one, the steps are added up in fp32.
+            total += ntl.dot(x[k], decode(codes[k], scales[k], zeros[k], row_scales).T) * (
+                (1.0 if x_scales is None else x_scales[k])
+                * (1.0 if step_scales is None else step_scales(scales[k]))
+            )
+
+    if token_scales is not None:
+        total *= token_scales
 
     if rescale is not None:
         total = rescale(total, row_scales)
@@ -113,6 +134,10 @@ def application(
     if route_weights is not None:
         total *= ntl.cast(route_weights, ntl.float32)
 
+    if cast is not None:
+        total, factors = cast(total)
+        y_scales = factors
+
     y = total
 
 
@@ -125,6 +150,7 @@ def premake(
     repeat: int,
     decoder: Decoder,
     activate: DeviceFunction | None,
+    cast: DeviceFunction | None,
     parts: int,
     block_n: int,
     block_k: int,
@@ -133,7 +159,8 @@ def premake(
     """`x` is `[M, K]` and `y` is `[M, splits, outputs]`. "uniform" rows have an axis of experts.
 
     Each row of `x` stands for `repeat` rows. `activate` may join pairs of the `n` sums, which lie
-    side by side or in two `parts`.
+    side by side or in two `parts`. An `x` in FP8 has `x_scales` for each step, or `token_scales`.
+    `cast` turns each tile of results into one group of FP8 codes.
     """
     experts = routing.experts
     rows = (experts, None) if routing.kind == "uniform" else (None,)
@@ -145,16 +172,19 @@ def premake(
 
     tensors = (
         Tensor(shape=(*rows, splits, outputs), name="y"),
-        decoded(Tensor(shape=(*rows, k), other=0, name="x"), decoder.widen),
+        optional(Tensor(shape=(None, -(-n // block_n)), name="y_scales")),
+        decoded(Tensor(shape=(*rows, k), other=0.0, name="x"), decoder.widen),
+        optional(Tensor(shape=(*rows, -(-k // block_k)), other=0, name="x_scales")),
+        optional(Tensor(shape=(*rows, 1), other=0, name="token_scales")),
         packed("codes", 64, 128),
         packed("scales", decoder.group, decoder.scale_words),
         optional(packed("zeros", decoder.group, 8)),
         optional(Tensor(shape=(experts, parts, n // parts), name="row_scales")),
         optional(Tensor(shape=(experts, parts, n // parts), other=0, name="bias")),
         *(Tensor(0, name=name) for name in ("alpha", "limit")),
-        *constants(
-            width=block_n, decode=decoder.decode, rescale=decoder.rescale, activate=activate
-        ),
+        *constants(width=block_n, fp8=decoder.fp8, decode=decoder.decode),
+        *constants(step_scales=decoder.step_scales, rescale=decoder.rescale),
+        *constants(activate=activate, cast=cast),
         *routing.by_row(),
         *routing.tables(),
     )

@@ -1,0 +1,89 @@
+"""Each kind of pipeline for decoded weights is free of races, and keeps its speed."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+import ntops_quant as nq
+from ntops_quant.runtime.compiler import offline
+from ntops_quant.runtime.compiler.hopper import assembler
+from ntops_quant.runtime.target import HOPPER
+from tests import ordering
+from tests.machine_code import count, meta, mixes_rows, overwritten_operands, product_loops
+from tests.support import E4M3, F32
+
+pytestmark = [
+    pytest.mark.skipif(not HOPPER.tma, reason="needs a Triton for the Hopper back end"),
+    pytest.mark.cpu,
+    pytest.mark.every_triton,
+]
+
+
+def mxfp4(*rows, k):
+    return nq.pack_mxfp4_weight(*(meta(*rows, k // size, dtype=torch.uint8) for size in (2, 32)))
+
+
+def int4(*rows, k):
+    codes, scales = meta(*rows, k // 8, dtype=torch.int32), meta(*rows, k // 128)
+
+    return nq.pack_int4_weight(codes, scales, layout="compressed-tensors")
+
+
+def nvfp4(*rows, k):
+    codes, scales = meta(*rows, k // 2, dtype=torch.uint8), meta(*rows, k // 16, dtype=E4M3)
+
+    return nq.pack_nvfp4_weight(codes, scales, meta(dtype=F32))
+
+
+def dense(weight, m, n):
+    nq.linear(meta(m, 2048), weight(n, k=2048))
+
+
+def layer(weight, tokens, **options):
+    routes = meta(tokens, 4).int(), meta(tokens, 4, dtype=F32)
+    nq.moe(
+        meta(tokens, 2048), *routes, weight(32, 2048, k=2048), weight(32, 2048, k=1024), **options
+    )
+
+
+# A call, and which of its GEMMs to compile.
+KINDS = {
+    "dense, few rows": (lambda: dense(int4, 1, 28672), 0),
+    "dense, tall": (lambda: dense(nvfp4, 8192, 4096), 0),
+    "gathered, few rows": (lambda: layer(mxfp4, 16), 0),
+    "gathered, wide": (lambda: layer(mxfp4, 8192, activation="swigluoai", limit=7.0), 0),
+    "scattered, short": (lambda: layer(int4, 16), 1),
+    "FP8 by group": (lambda: layer(mxfp4, 8192, input_quant="fp8_per_group"), 0),
+    "FP8 by token": (lambda: layer(int4, 8192, input_quant="fp8_per_token"), 1),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_pipeline_has_no_race_and_keeps_its_speed(kind, monkeypatch):
+    monkeypatch.delenv("NTOPS_QUANT_PORTABLE", raising=False)
+    call, nth = KINDS[kind]
+
+    with offline.compiling() as kernels:
+        with mock.patch.object(offline, "compile_if_asked") as asked:
+            call()
+
+        gemms = [x.args for x in asked.call_args_list if x.args[0].__name__.endswith("_gemm")]
+
+        with assembler.assembling():
+            offline.compile_if_asked(*gemms[nth])
+
+    (kernel,) = kernels
+    ptx, code = assembler.rewritten(kernel.asm["ptx"]), offline.machine_code(kernel)
+
+    assert not ordering.hazards(ptx, decodes=True)
+    assert not overwritten_operands(code) and not mixes_rows(kernel)
+
+    assert kernel.metadata.shared <= HOPPER.shared_bytes
+    assert not re.search(ordering.RELEASE_FOR_ALL, ptx)
+
+    # Short of registers, the assembler would wait for each of a step's instructions.
+    assert 3 * count(code, "WARPGROUP.DEPBAR") <= count(code, "GMMA")
+    assert (loops := product_loops(code))
+    assert not any(count(loop, r"\bBAR\.|STL|LDL") for loop in loops)
