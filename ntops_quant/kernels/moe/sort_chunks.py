@@ -11,12 +11,15 @@ from ninetoothed import Tensor
 
 from ntops_quant.language import Pair, indexed, named, optional
 
-_WIDTH = 64  # Of the experts that a chunk is compared with at a time.
+# Of the experts that a chunk is compared with at a time. Threads lie along a matrix's last axis, so
+# in a sum over the first, each adds up its own values and none passes between them.
+_WIDTH = 128
 
 
 def arrangement_count(counts, ids, expert_map, *, chunk):
     counts = counts.tile((_WIDTH, 1))
     ids = ids.flatten().unsqueeze(0).tile((1, chunk)).expand((counts.shape[0], -1))
+    counts.dtype, ids.dtype = counts.dtype.squeeze(1), ids.dtype.squeeze(0)
 
     return counts, ids, indexed(expert_map)
 
@@ -26,7 +29,7 @@ def application_count(counts, ids, expert_map):
     chosen = ids
     chosen = chosen if expert_map is None else expert_map.source[chosen]
     chosen = ntl.cast(ntl.where((chosen >= 0) & (chosen < 1 << 30), chosen, 1 << 30), ntl.int32)
-    counts = ntl.sum(ntl.cast(chosen <= counts.offsets(0)[:, None], ntl.int32), 1)[:, None]
+    counts = ntl.sum(ntl.cast(chosen[:, None] <= counts.offsets(0)[None, :], ntl.int32), 0)
 
 
 def arrangement_scan(ends, counts):
@@ -58,11 +61,11 @@ def application_place(ids, expert_map, counts, ends, order):
     chosen = chosen if expert_map is None else expert_map.source[chosen]
     served = (chosen >= 0) & (chosen < ends.source.shape[0])
     expert = ntl.cast(ntl.where(served, chosen, -1), ntl.int32)
-    earlier = (expert[:, None] == expert[None, :]) & (lanes[:, None] > lanes[None, :])
+    earlier = (expert[:, None] == expert[None, :]) & (lanes[:, None] < lanes[None, :])
     first = (
         ends.source[expert - 1] + counts.source[expert, chunk] - counts.source[expert - 1, chunk]
     )
-    places = ntl.where(served, first + ntl.sum(ntl.cast(earlier, ntl.int32), 1), -1)
+    places = ntl.where(served, first + ntl.sum(ntl.cast(earlier, ntl.int32), 0), -1)
     order.source[places] = chunk * ids.shape[0] + lanes
 
 
