@@ -124,7 +124,9 @@ def maxima(x: torch.Tensor) -> torch.Tensor:
     programs = min(-(-x.numel() // (tiles.block * tiles.chunk)), MOST_MAXIMA)
     found = runtime.empty(x, (programs,), dtype=torch.float32)
     sizes = {"leading": x.ndim - 1, "width": x.shape[-1], **tiles._asdict()}
-    runtime.kernel(fp8_quant_per_tensor.premake_amax, target, **sizes)(maxima=found, x=x)
+    runtime.kernel(
+        fp8_quant_per_tensor.premake_amax, target, launch_dependents_early=True, **sizes
+    )(maxima=found, x=x)
 
     return found
 

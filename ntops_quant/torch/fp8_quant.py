@@ -57,6 +57,7 @@ def fp8_quant_per_tensor(
     runtime.kernel(
         tensor_kernel.premake,
         target,
+        dependent_launch=scale is None,
         maxima=cast.MOST_MAXIMA if scale is None else 0,
         fmt=fmt,
         half_away=rounding == "half_away",
