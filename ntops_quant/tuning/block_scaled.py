@@ -38,7 +38,8 @@ class Fp8Tiles(NamedTuple):
     resident: int = 1  # The Hopper back end's programs on an SM.
     listed: bool = False  # Whether the tiles of experts' rows are listed before the GEMM.
     ahead: bool = False  # Whether the codes that are widened in the GEMM load a step early.
-    evict_first: bool = False  # This and `prefetch_steps` are the `Pipeline`'s.
+    evict_first: bool = False  # This and the rest are the `Pipeline`'s.
+    run: int = 1
     prefetch_steps: int = 0
 
     def settings(self) -> dict[str, Any]:
@@ -50,6 +51,7 @@ class Fp8Tiles(NamedTuple):
             self.band,
             self.resident,
             self.evict_first,
+            self.run,
             self.prefetch_steps,
         )
 

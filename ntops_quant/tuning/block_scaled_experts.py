@@ -1,4 +1,4 @@
-"""Tiles of the block-scaled FP8 GEMM by expert. Each limit is a crossover measured on an H100."""
+"""Tiles of the block-scaled FP8 GEMM by expert. The limits were measured on Hopper GPUs."""
 
 import math
 
@@ -28,6 +28,10 @@ def fp8_experts(
     per_expert = rows / experts
     wide = min(rows, experts) * cdiv(n, 128)  # The tiles, if each busy expert has one row of them.
     tiles = _pipeline(per_expert, wide / target.processors, n, k, role) if tma else None
+
+    if tiles and per_expert > 128:
+        tiles = _for_many_rows(tiles, rows, n, k, role, target.processors)
+
     tiles = tiles or _transposed(per_expert, wide < target.processors, experts, role, target)
 
     return tiles._replace(evict_first=per_expert <= _STREAMING_ROWS)
@@ -77,6 +81,25 @@ def _pipeline(per_expert: float, waves: float, n: int, k: int, role: str) -> Fp8
     tiles = pipeline_tiles(height, 128, 1, 1 if role == "gate_up" else steps, band=1)
 
     return tiles._replace(listed=True)
+
+
+def _for_many_rows(
+    tiles: Fp8Tiles, rows: int, n: int, k: int, role: str, processors: int
+) -> Fp8Tiles:
+    """Where an expert has several rows of tiles, it is L2's traffic that is worth saving."""
+    steps, across = cdiv(k, 128), cdiv(n, 128)
+    run = max(size for size in range(1, 16) if across % size == 0)
+
+    # The stages hold all of a short K, so a run of tiles loads its rows once. Each SM needs several
+    # runs, or the last ones would leave most SMs idle.
+    if role == "down" and steps <= 6 and run >= 4 and rows / 128 * across / run >= 4 * processors:
+        each = 2 if steps in (2, 6) else 1
+        stages = 6 // steps * steps // each
+
+        return Fp8Tiles(128, 128, 1, stages, 8, 2, each, band=1, listed=True, run=run)
+
+    # L2 cannot keep so large a matrix from one row of tiles to the next.
+    return tiles._replace(band=8) if n * k >= 8 << 20 else tiles
 
 
 def _transposed(per_expert: float, idle: bool, experts: int, role: str, target: Target) -> Fp8Tiles:

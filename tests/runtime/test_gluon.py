@@ -92,6 +92,9 @@ CASES = {
     "tall layer": lambda patch: layer(
         patch, tiles(128, 128, 2), tiles(128, 128, 2), tokens=70, inner=128, activation="situ"
     ),
+    "runs": lambda patch: grouped(patch, tiles(128, 128, 2, 1, 4, run=3), (70, 0, 130), 700, 256),
+    "runs of a long K": lambda patch: grouped(patch, tiles(64, 64, 1, run=3), (70, 3)),
+    "dense runs": lambda patch: dense(patch, tiles(64, 32, 1, 1, 2, run=3), m=70, n=96, k=256),
     "narrow layer": lambda patch: layer(patch, tiles(64, 64, 1, 2), None, tokens=20, inner=128),
 }
 
@@ -121,6 +124,7 @@ FAULTS = {
         r"\1 + 1 +",
     ),
     "a wrong index of a slot": ("dense", r"(left_parts.index\(nq_stage \* 2 \+) 1", r"\1 0"),
+    "a stage that never got its rows": ("runs", r"nq_nth < 2", "nq_nth < 1"),
     "a wrong phase": ("dense", r"phase \^ wraps", "phase"),
     "a wrong count of bytes": ("dense", r"(expect\(nq_ready, \d+)", r"\1 + 16"),
     "an early release": (

@@ -64,6 +64,7 @@ def kinds():
         if tiles.groups:
             kind = f"{role}, {tiles.block_m} rows in {tiles.groups}"
             kind += ", one stage" * (k == 128 * tiles.steps * tiles.splits)
+            kind += ", in runs" * (tiles.run > 1)
             kind += ", no cast" * (role == "gate_up" and tiles.block_n < 128)
             found.setdefault(kind, call)
 

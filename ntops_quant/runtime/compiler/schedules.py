@@ -25,6 +25,10 @@ class Pipeline(NamedTuple):
     resident: int = 1  # Two programs of one warpgroup fit an SM, and hide each other's epilogues.
     evict_first: bool = False  # L2 need not keep right operands that are read about once.
 
+    # A program takes so many tiles of one row of the grid in turn, and finds their rows once. If
+    # the stages hold all of K a whole number of times, the left operand also stays in them.
+    run: int = 1
+
     # The steps of a program's first right operands that L2 fetches while the kernel before runs.
     # That kernel must not write what says where they lie, such as a table of tiles.
     prefetch_steps: int = 0

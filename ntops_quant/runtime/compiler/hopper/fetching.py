@@ -28,7 +28,7 @@ class Fetching(Writer):
 
         return [
             "nq_lines: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [1, 4], [0, 1])",
-            *tiles.indices(program, "gl.program_id(0)", self._band),
+            *self._indices("gl.program_id(0)"),
             *self._if_filled(0, calls),
         ]
 

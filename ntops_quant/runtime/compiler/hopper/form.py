@@ -40,7 +40,7 @@ class Form(NamedTuple):
     rows: str | None
 
 
-def of(program: Program, groups: int, steps: int) -> Form:
+def of(program: Program, groups: int, steps: int, run: int) -> Form:
     loop = product_loop.find(program)
     operands = [loop.left, *(term.right for term in loop.terms)]
     scales = [term.factor for term in loop.terms if term.factor]
@@ -88,6 +88,20 @@ def of(program: Program, groups: int, steps: int) -> Form:
 
     # By their addresses, since several factors may read one column.
     columns = {(id(p.tensor), *p.offsets): p for p in factors if p.shape == (loop.height, 1)}
+    *_, across = program.first.shape
+    require(
+        run == 1
+        or (
+            isinstance(across, int)
+            and across % run == 0
+            and not any(
+                f"{INDEX}{program.first.ndim - 1}" in text
+                for where in (left, *columns.values())
+                for text in (*where.offsets, *where.conditions)
+            )
+        ),
+        "whole runs of tiles, which share their left operand and their factors' columns",
+    )
     in_place = any(where.tensor is tensor for where in inputs for tensor in outputs)
     row = f"{INDEX}0 * {loop.height} + {LANE}0"
     movable = row in output.offsets and row in left.offsets and len(outputs) == 1 and not in_place

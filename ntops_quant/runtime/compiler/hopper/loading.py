@@ -8,27 +8,25 @@ from collections.abc import Iterator
 
 from ntops_quant.runtime.compiler.hopper.assembler import EVICT_FIRST
 from ntops_quant.runtime.compiler.hopper.form import Tile
-from ntops_quant.runtime.compiler.hopper.writer import Writer, slab
+from ntops_quant.runtime.compiler.hopper.writer import Writer, indented, slab
 from ntops_quant.runtime.compiler.tiles import Part
 
 
 class Loading(Writer):
     def lines(self) -> list[str]:
-        form, variant = self._form, self._variant
+        variant = self._variant
         each = 16 // variant.itemsize  # What a thread copies at a time.
-        rows = self._loop.width * len(form.rights) + variant.rows * ("left" in variant.by_tma)
-        size = rows * form.depth * variant.itemsize
-        size += sum(
-            self._loop.height * 4 for i in variant.columns if f"column{i}" in variant.by_tma
-        )
         iteration = [
             "mbarrier.wait(nq_empty_ring.index(nq_stage), nq_phase ^ 1)",
             "nq_ready = nq_full_ring.index(nq_stage)",
-            f"mbarrier.expect(nq_ready, {size * self._steps})",
         ]
 
-        for step in range(self._steps):
-            iteration += (self._at(line, step) for line in self._step(step))
+        # If a step always meets the same stage, a run's later tiles find the left operand there.
+        if variant.schedule.run > 1 and self._stages % self._iterations == 0:
+            fresh = f"if nq_nth < {self._stages // self._iterations}:"
+            iteration += [fresh, indented(self._fill(True)), "else:", indented(self._fill(False))]
+        else:
+            iteration += self._fill(True)
 
         iteration += ["async_copy.mbarrier_arrive(nq_ready, False)"] * bool(variant.copied)
 
@@ -38,12 +36,26 @@ class Loading(Writer):
             *self._each_tile(self._if_filled(0, self._each_stage(iteration))),
         ]
 
-    def _step(self, step: int) -> Iterator[str]:
+    def _fill(self, left: bool) -> list[str]:
+        """Start a stage's loads, with or without the `left` operand and the factors' columns."""
+        form, variant = self._form, self._variant
+        by_tma = variant.by_tma if left else frozenset()
+        rows = self._loop.width * len(form.rights) + variant.rows * ("left" in by_tma)
+        size = rows * form.depth * variant.itemsize
+        size += sum(self._loop.height * 4 for i in variant.columns if f"column{i}" in by_tma)
+        loads = (self._at(line, i) for i in range(self._steps) for line in self._step(i, left))
+
+        return [f"mbarrier.expect(nq_ready, {size * self._steps})", *loads]
+
+    def _step(self, step: int, left: bool) -> Iterator[str]:
         for i, box in enumerate(self._form.rights):
             if self._variant.schedule.evict_first:
                 yield f"nq_device.assembly({EVICT_FIRST!r})"
 
             yield by_tma(f"right{i}", box.coordinates(), self._slot(step, 1))
+
+        if not left:
+            return
 
         yield from self._moves("left", self._form.left, self._variant.rows, step)
 

@@ -24,7 +24,7 @@ class Kernel:
     def __init__(
         self, program: Program, schedule: Pipeline, target: Target, launch_dependents_early: bool
     ) -> None:
-        self._form = form.of(program, schedule.groups, schedule.steps)
+        self._form = form.of(program, schedule.groups, schedule.steps, schedule.run)
         self._schedule, self._target, self._early = schedule, target, launch_dependents_early
         self._built: dict[Variant, launching.Built] = {}
 
@@ -50,7 +50,7 @@ class Kernel:
         made = {
             f"nq_{name}_source": launching.descriptor(arguments, *boxes[name]) for name in boxes
         }
-        count = launching.tile_count(found.program, arguments)
+        count = launching.tile_count(found.program, arguments) // self._schedule.run
         programs = launching.programs(count, self._schedule, self._target, bool(found.filled))
         registers = source.registers(variant)[0]
 

@@ -78,7 +78,13 @@ class Writer:
         return each_stage(body, self._iterations, self._stages)
 
     def _each_tile(self, body: list[str]) -> list[str]:
-        lines = tiles.indices(self._form.program, "nq_tile", self._band)
+        lines, run = self._indices("nq_tile"), self._variant.schedule.run
+
+        # What does not depend on the column is hoisted out of this loop.
+        if run > 1:
+            column = f"{INDEX}{self._form.program.first.ndim - 1}"
+            inner = indented([f"{column} = nq_first + nq_nth", *body])
+            body = [f"nq_first = {column}", f"for nq_nth in range({run}):", inner]
 
         # TMA is slow to fill in rows that do not exist, so the last tile overlaps the one before.
         if self._form.rows:
@@ -87,6 +93,13 @@ class Writer:
             body = [replaced("\n".join(body), top, "nq_top")]
 
         return each_tile([*lines, *body])
+
+    def _indices(self, number: str) -> list[str]:
+        """Find a tile in the grid, or the first tile of a run."""
+        if (run := self._variant.schedule.run) > 1:
+            return tiles.indices(self._form.program, f"({number} * {run})", 1)
+
+        return tiles.indices(self._form.program, number, self._band)
 
     def _if_filled(self, row: int, body: list[str]) -> list[str]:
         """Run `body` unless the tile's segment ends before `row`."""
