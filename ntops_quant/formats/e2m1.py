@@ -84,9 +84,16 @@ def values_of(pairs: tl.tensor) -> tl.tensor:
 @triton.jit
 def values_rows_last(words: tl.tensor) -> tl.tensor:
     """Return each code * 2^-14 in fp32, on the axes of `run_tiles.rows_last`."""
-    first, second, third, fourth = _opened(run_tiles.rows_last(words))
-    pair = tl.arange(0, 4)[None, :, None, None, None]
-    pairs = tl.where(pair < 2, tl.where(pair < 1, first, second), tl.where(pair < 3, third, fourth))
-    bits = as_fp16(pairs) >> tl.arange(0, 2)[None, None, None, :, None] * 16
+    bits = fp16_pair(run_tiles.rows_last(words), tl.arange(0, 4)[None, :, None, None, None])
+    bits >>= tl.arange(0, 2)[None, None, None, :, None] * 16
 
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def fp16_pair(word: tl.tensor, pair: tl.tensor) -> tl.tensor:
+    """Return that `pair` of a word's four, as `as_fp16` gives it."""
+    first, second, third, fourth = _opened(word)
+    pairs = tl.where(pair < 2, tl.where(pair < 1, first, second), tl.where(pair < 3, third, fourth))
+
+    return as_fp16(pairs)

@@ -1,6 +1,7 @@
 """The two forms in which a GEMM takes a matrix. A weight's format picks one."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -30,6 +31,10 @@ class Decoder(NamedTuple):
     widen: DeviceFunction | None = None  # Brings the activations to the decoded weights' dtype.
     fp8: bool = False  # Whether it decodes to FP8, for inputs that `fp8.interleaved` has ordered.
     step_scales: DeviceFunction | None = None  # A step's `[1, rows]`, if `decode` left them out.
+
+    # Rearranges the codes and the scales. Padding is then not cleared, since that would wait for
+    # each load, so `decode` must give finite values for any bits.
+    view: Callable[..., Any] | None = None
 
 
 class Encoded(NamedTuple):

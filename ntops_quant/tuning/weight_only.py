@@ -210,7 +210,7 @@ def _in_fp32(rows: float) -> PackedTiles:
 
 
 def _portable(per_expert: float, target: Target) -> PackedTiles:
-    """Each thread decodes one row of weights."""
+    """Each thread decodes as many weights as one row has."""
     heights = next((tall for most, tall in _PORTABLE_HEIGHTS.items() if per_expert <= most), (128,))
 
     return PackedTiles(heights, 128, 64, 128 // target.warp_size, 3, ahead=True)

@@ -8,6 +8,7 @@ import torch
 
 import ntops_quant as nq
 from ntops_quant import reference
+from ntops_quant.formats.mxfp4 import tile
 from ntops_quant.reference import weights
 from tests.support import (
     BF16,
@@ -249,3 +250,15 @@ def test_scales_of_any_float_dtype(dtype):
 
     assert_close(nq.linear(x, nq.pack_fp8_weight(codes, scales)), want, BF16)
     assert_same_bits(reference.linear(x, weights.Fp8(codes, scales, block)), want)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_the_mxfp4_decoder_of_an_old_triton_is_exact(dtype, monkeypatch):
+    """Each row of the identity picks one column of weights. K is split, and ends within a step."""
+    decoder, columns = tile.decoder, torch.eye(544, device=DEVICE, dtype=dtype)[::19]
+    monkeypatch.setenv("NTOPS_QUANT_PORTABLE", "1")
+    monkeypatch.setattr(tile, "decoder", lambda dtype, *_: decoder(dtype, False, False))
+    stored = weights.Mxfp4(random_bytes(40, 272), random_bytes(40, 17, low=108, high=133))
+    got, want = both("linear", columns, (nq.pack_mxfp4_weight(*stored), stored))
+
+    assert torch.equal(got, want)

@@ -98,6 +98,16 @@ def test_a_layer_with_tiles_of_several_heights_fits(gpu):
     assert_fits(lambda: layer(8192), gpu)
 
 
+@pytest.mark.skipif(TRITON >= (3, 3), reason="A newer Triton takes another decoder.")
+def test_mxfp4_words_stay_in_the_threads_that_load_them():
+    with offline.compiling("sm_90") as kernels:
+        make("mxfp4_grouped_gemm", n=256).on_meta().run()
+
+    loop = kernels[0].asm["ttgir"].partition("scf.for")[2].partition("scf.yield")[0]
+
+    assert "tt.join" in loop and "convert_layout" not in loop
+
+
 @pytest.mark.parametrize("name", sorted(set(NAMES) - set(CALLS)))
 def test_every_other_operator_compiles_without_fp8_hardware(name):
     assert_fits(make(name).on_meta().run, "sm_80")

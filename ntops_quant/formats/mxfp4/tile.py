@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ntops_quant.formats import e2m1, run_tiles, scaling
+from ntops_quant.formats.mxfp4 import blocked
 from ntops_quant.formats.operands import Decoder
 from ntops_quant.language import rowwise
 
@@ -21,10 +22,12 @@ def decoder(dtype: tl.dtype | None, ptx: bool, free_joins: bool) -> Decoder:
             "mxfp4", 64, 8, functools.partial(decode_e5m2, ptx=ptx), rescale_e5m2, fp8=True
         )
 
-    if free_joins:
-        decode = functools.partial(decode_relative, dtype=dtype, ptx=ptx)
-    else:
-        decode = functools.partial(decode_by_shifts, dtype=dtype)
+    if not free_joins:
+        decode = functools.partial(blocked.decode_blocked, dtype=dtype)
+
+        return Decoder("mxfp4", 64, 8, decode, rescale, view=blocked.view)
+
+    decode = functools.partial(decode_relative, dtype=dtype, ptx=ptx)
 
     return Decoder("mxfp4", 64, 8, decode, rescale)
 
@@ -51,26 +54,6 @@ def decode_relative(
         values = e2m1.multiply(e2m1.as_fp16(pairs), factors, dtype)
 
     return run_tiles.as_matrix(values)
-
-
-@triton.jit
-def decode_by_shifts(
-    words: tl.tensor, scales: tl.tensor, zeros: None, row_scales: tl.tensor, dtype: tl.constexpr
-) -> tl.tensor:
-    """This is `decode_relative` without joins, on the axes of `run_tiles.rows_last`."""
-    groups: tl.constexpr = words.shape[0] * 2
-    slabs: tl.constexpr = words.shape[1] * words.shape[2] // 128
-    codes = e2m1.values_rows_last(words)
-    byte = tl.trans(tl.reshape(_plain_scale_bytes(scales), (slabs * 16, groups)))
-    factors = scaling.decode_e8m0(tl.reshape(byte, (groups, 1, 1, 1, slabs * 16))) * 2.0**-112
-    values = tl.reshape(codes * factors, (groups * 32, slabs * 16))
-
-    # The values are exact in `dtype`, so bf16 is their upper half. Rounding is slower.
-    if dtype == tl.bfloat16:
-        values = (values.to(tl.int32, bitcast=True) >> 16).to(tl.int16)
-        values = values.to(tl.bfloat16, bitcast=True)
-
-    return tl.trans(values.to(dtype))
 
 
 @triton.jit

@@ -27,7 +27,7 @@ def arrangement(
     y, y_scales, x, x_scales, token_scales, codes, scales, zeros, row_scales, bias, alpha, limit,
     width, fp8, decode, step_scales, rescale, activate, cast,
     input_weights, route_weights, x_rows, y_rows, *tables,
-    routing, repeat, block_n, block_k, steps, group,
+    routing, repeat, block_n, block_k, steps, group, view,
 ):  # fmt: skip
     (_, parts, n), splits, most = row_scales.shape, y.shape[-2], routing.most
     across, runs = -(-parts * n // block_n), routing.segments(y.shape[-3], *tables)
@@ -37,6 +37,9 @@ def arrangement(
             return tensor
 
         return tensor.squeeze(0) if routing.experts == 1 else tensor.flatten(end_dim=2)
+
+    if view:
+        codes, scales = view(codes, scales)
 
     def by_rows(tensor, rows, width):
         tensor = runs.rows(gathered(tensor, rows)).tile((1, most, 1, width)).squeeze(1)
@@ -168,7 +171,7 @@ def premake(
     def packed(name: str, columns: int, words: int) -> Tensor:
         sizes = experts, -(-k // columns), parts, -(-n // 16) // parts * words
 
-        return contiguous(Tensor(shape=sizes, other=0, name=name))
+        return contiguous(Tensor(shape=sizes, other=None if decoder.view else 0, name=name))
 
     tensors = (
         Tensor(shape=(*rows, splits, outputs), name="y"),
@@ -190,5 +193,6 @@ def premake(
     )
     tiles = {"block_n": block_n, "block_k": block_k, "steps": -(-k // (block_k * splits))}
     options = {"routing": routing, "repeat": repeat, "group": decoder.group, **tiles}
+    options["view"] = decoder.view
 
     return functools.partial(arrangement, **options), application, tensors

@@ -135,6 +135,10 @@ class _Writer:
             if self._schedule.ahead and loop.counter in names(parse(load)):
                 load = ahead.setdefault(load, f"ninetoothed_ahead_{len(ahead)}")
 
+                # Before Triton 3.3, a load's layout passes through a reshape, but not a new axis.
+                if not self._target.free_joins and _is_plain_row(where):
+                    return f"{NTL}.reshape({load}, ({'1, ' * (len(where.shape) - 1)}{load}.numel))"
+
             return self._tiles.widened(where, load)
 
         lines = [f"{_DEVICE}.begin_step()"] * (
@@ -220,6 +224,12 @@ def _swapped(factor: ast.expr) -> ast.expr:
 def _is_row_of_grid(where: Place) -> bool:
     """Say whether a tile is one row, which the program's place in the grid alone selects."""
     return where.shape[0] == 1 and where.tensor.dtype is where.tensor.innermost()
+
+
+def _is_plain_row(where: Place) -> bool:
+    *others, last = where.shape
+
+    return set(others) == {1} and last > 1 and not hasattr(where.tensor.source, "decode")
 
 
 def _parts(height: int) -> list[Part]:
