@@ -37,6 +37,7 @@ BY_DEFAULT = {
     "FP8 experts by channel or tensor": False,
     "FP8 linear layers by channel or tensor": False,
     "FP8 linear layers with 16-bit inputs": False,
+    "MXFP4 experts with FP8 inputs": False,
     "INT4 experts with FP8 inputs": False,
     "INT4 linear layers with FP8 inputs": False,
     "fused_cast": False,

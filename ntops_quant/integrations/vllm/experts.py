@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import distributed
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.distributed.parallel_state import get_ep_group
 from vllm.model_executor.layers.fused_moe import routed_experts
@@ -66,6 +67,9 @@ class Experts(methods.Method):
             ),
             "elastic expert parallelism is on": elastic,
             f"the backend {moe.moe_backend} was asked for": moe.moe_backend != "auto",
+            "VLLM_HUMMING_INPUT_QUANT_CONFIG asks for Humming's own cast": (
+                source.spec.format != "fp8" and envs.VLLM_HUMMING_INPUT_QUANT_CONFIG
+            ),
             "AITER adds the shared experts to them": fused,
         }
 

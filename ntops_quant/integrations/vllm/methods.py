@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 
 import torch
 from vllm import envs
-from vllm.config import get_current_vllm_config
 from vllm.model_executor.model_loader import ShardedStateLoader
 from vllm.model_executor.model_loader.reload import inplace
 
@@ -42,7 +41,12 @@ class Method:
     @classmethod
     def names(cls, source: Source) -> tuple[str, str]:
         """Return the kind of layer, and the operator that serves it."""
-        return source.kind.format(cls.noun), f"{source.spec.format}_{cls.suffix}"
+        kind, name = source.kind, source.spec.format
+
+        if source.spec.input_quant and name != "fp8":
+            kind = f"{name.upper()} {{}} with FP8 inputs"
+
+        return kind.format(cls.noun), f"{name}_{cls.suffix}"
 
     @staticmethod
     def shapes(source: Source, layer: Any) -> list[tuple[int, int]]:
@@ -114,15 +118,17 @@ def take_over(module: Any, ours: type[Method]) -> None:
             return method
 
         layers.accounted.add(layer)
+
+        # vLLM honours such a wish as it picks a kernel. Only an online method shows it to us.
+        if not source.online and (asked := _asked(config, layer, prefix, ours.suffix)):
+            source = sources.with_inputs(source, asked.activation)
+
         shapes, dtype = ours.shapes(source, layer), layer.params_dtype
         unfit = (FORMATS[source.spec.format].obstacle(source.spec, *shape) for shape in shapes)
         obstacles = {reason: True for reason in unfit if reason} | {
             **source.obstacles,
             **ours.obstacles(source, layer),
             f"the activations are {dtype}": dtype.itemsize != 2,
-            "`--quantization-config` sets an `activation`": (
-                not source.online and _overrides_inputs(ours.suffix)
-            ),
         }
 
         if not layers.serves(*ours.names(source), obstacles, *ours.traits(layer)):
@@ -137,12 +143,18 @@ def take_over(module: Any, ours: type[Method]) -> None:
     inplace.finalize_model_weights = _finalize_packed_reload
 
 
-def _overrides_inputs(kind: str) -> bool:
-    """vLLM honours such a wish as it picks a kernel. Only an online method shows it to us."""
-    asked = getattr(get_current_vllm_config().model_config, "quantization_config", None)
-    specs = getattr(asked, kind, None), *(getattr(asked, "targets", None) or {}).values()
+def _asked(config: Any, layer: Any, prefix: str, kind: str) -> Any:
+    """Return the layer's entry in `--quantization-config`, if that sets an `activation`."""
+    if (online := config.online_quantization_config) is None:
+        return None
 
-    return any("activation" in getattr(spec, "fields_set", ()) for spec in specs)
+    spec = getattr(online.args, kind)
+
+    if online.args.targets:
+        target = online._resolve_targets_quant_method_metadata(prefix, type(layer))
+        spec = target and target[3]
+
+    return spec if spec and "activation" in spec.fields_set else None
 
 
 @functools.cache

@@ -20,6 +20,11 @@ from ntops_quant.formats.spec import QuantSpec
 _PLAIN = "weight", "weight_scale"
 _COMPRESSED = "weight_packed", "weight_scale", "weight_zero_point"
 _AUTO = "qweight", "scales", "qzeros"
+_CASTS = {
+    None: None,
+    keys.kFp8Dynamic128Sym: "fp8_per_group",
+    keys.kFp8DynamicTokenSym: "fp8_per_token",
+}
 
 
 class Source(NamedTuple):
@@ -42,6 +47,18 @@ def of(method: Any, layer: Any) -> Source | None:
     parse = _PARSERS.get(type(chosen).__name__)
 
     return parse(chosen, layer) if parse and type(chosen).__module__.startswith("vllm.") else None
+
+
+def with_inputs(source: Source, key: Any) -> Source:
+    """Cast the inputs of MXFP4 or INT4 weights as one of vLLM's keys says. None keeps 16 bits."""
+    name = source.spec.format.upper()
+
+    if name not in ("MXFP4", "INT4") or key not in _CASTS:
+        reason = f"`--quantization-config` sets an `activation` that we lack for {name}"
+
+        return source._replace(obstacles={**source.obstacles, reason: True})
+
+    return source._replace(spec=source.spec.but(input_quant=_CASTS[key]))
 
 
 def _by_row(scales: torch.Tensor, codes: torch.Tensor, layer: Any) -> torch.Tensor:
@@ -142,9 +159,18 @@ def _mxfp4(names: tuple[str, ...] = _PLAIN) -> Source:
     return Source("MXFP4 {} beyond gpt-oss", FORMATS["mxfp4"].default, names)
 
 
-def _mxfp4_with_cast(*_: Any) -> Source:
-    """The inputs stay in 16 bits all the same."""
-    return _mxfp4(_COMPRESSED[:2])._replace(obstacles=_strict(True))
+def _mxfp4_as_vllm_casts(method: Any, names: tuple[str, ...] = _PLAIN) -> Source:
+    """On Hopper, Humming casts in groups of 128 for a model that expects MXFP8, as DeepSeek-V4."""
+    expected = method.activation_key in (keys.kMxfp8Dynamic, keys.kFp8Dynamic128Sym)
+
+    if expected and method.mxfp4_backend.name == "HUMMING":
+        return with_inputs(_mxfp4(names), keys.kFp8Dynamic128Sym)
+
+    return _mxfp4(names)
+
+
+def _mxfp4_with_cast(source: Source) -> Source:
+    return source._replace(obstacles=_strict(True))
 
 
 def _gpt_oss(*_: Any) -> Source:
@@ -167,9 +193,7 @@ def _compressed_int4(method: Any, _: Any) -> Source:
 
 def _int4_with_fp8_inputs(method: Any, _: Any) -> Source:
     # vLLM takes only symmetric codes of 4 bits here.
-    source = _int4(4, method.group_size, _COMPRESSED, input_quant="fp8_per_token")
-
-    return source._replace(kind="INT4 {} with FP8 inputs")
+    return _int4(4, method.group_size, _COMPRESSED, input_quant="fp8_per_token")
 
 
 def _gptq(method: Any, _: Any) -> Source:
@@ -220,11 +244,13 @@ _PARSERS: dict[str, Callable[[Any, Any], Source | None]] = {
     "CompressedTensorsW4A4Fp4": _compressed_nvfp4,
     "CompressedTensorsW4A4Nvfp4MoEMethod": _compressed_nvfp4,
     "GptOssMxfp4MoEMethod": _gpt_oss,
-    "Mxfp4MoEMethod": lambda *_: _mxfp4(),
-    "MarlinMxfp4MoEMethod": lambda *_: _mxfp4(),
+    "Mxfp4MoEMethod": lambda m, _: _mxfp4_as_vllm_casts(m),
+    "MarlinMxfp4MoEMethod": lambda m, _: _mxfp4_as_vllm_casts(m),
     "PackedMxfp4MoEMethod": lambda *_: _mxfp4(_COMPRESSED[:2]),
-    "CompressedTensorsW4A4Mxfp4MoEMethod": _mxfp4_with_cast,
-    "CompressedTensorsW4A8Mxfp4MoEMethod": _mxfp4_with_cast,
+    "CompressedTensorsW4A4Mxfp4MoEMethod": lambda *_: _mxfp4_with_cast(_mxfp4(_COMPRESSED[:2])),
+    "CompressedTensorsW4A8Mxfp4MoEMethod": lambda m, _: _mxfp4_with_cast(
+        _mxfp4_as_vllm_casts(m, _COMPRESSED[:2])
+    ),
     "CompressedTensorsWNA16": _compressed_int4,
     "CompressedTensorsWNA16MoEMethod": _compressed_int4,
     "CompressedTensorsW4A8Fp8": _int4_with_fp8_inputs,

@@ -181,16 +181,26 @@ def test_other_layers_are_left_with_a_reason(tmp_path, log):
 @pytest.mark.parametrize(
     ("asked", "left"),
     [
-        ({"moe": {"activation": None}}, True),
-        ({"targets": {"re:.*experts": {"activation": None}}}, True),
-        ({"linear": {"activation": None}}, False),
+        ({"moe": {"activation": "fp8_per_tensor_dynamic"}}, True),
+        ({"targets": {"re:.*experts": {"activation": "fp8_per_tensor_dynamic"}}}, True),
+        ({"linear": {"activation": "fp8_per_tensor_dynamic"}}, False),
+        ({"moe": {"activation": None}}, False),
     ],
 )
-def test_a_chosen_cast_of_the_inputs_is_left(asked, left, tmp_path, log):
+def test_a_chosen_cast_that_we_lack_is_left(asked, left, tmp_path, log):
     with host.configured(GPT_OSS, tmp_path, quantization_config=asked) as config:
         assert served(experts(config)) is not left
 
-    assert [line.endswith("sets an `activation`") for line in log] == [True] * left
+    assert [line.endswith("`activation` that we lack for MXFP4") for line in log] == [True] * left
+
+
+def test_hummings_own_setting_leaves_the_experts(tmp_path, monkeypatch, log):
+    monkeypatch.setenv("VLLM_HUMMING_INPUT_QUANT_CONFIG", '{"dtype": "int8"}')
+
+    with host.configured(GPT_OSS, tmp_path) as config:
+        assert not served(experts(config))
+
+    assert [line.endswith("Humming's own cast") for line in log] == [True]
 
 
 def test_compiled_graphs_are_keyed_by_what_chooses_the_layers(monkeypatch):

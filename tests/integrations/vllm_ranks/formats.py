@@ -1,11 +1,14 @@
 """Experts of every format, loaded by vLLM's own models and held to the references."""
 
+import copy
 import types
+from functools import partialmethod
 
 import pytest
 import torch
 from vllm import _custom_ops
 from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.model_executor.layers.quantization import mxfp4
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w4a8_fp8 as w4a8,
 )
@@ -99,6 +102,63 @@ def test_int4_experts_cast_their_inputs_if_the_checkpoint_asks(tmp_path, monkeyp
 
     with loaded(weights, qwen(form, 256), tmp_path, enable_expert_parallel=True) as (model, config):
         assert distance(*weights.results(model, config)[1:]) < 2**-6
+
+
+def nearest_cast(weights, model, config):
+    """Return the `input_quant` whose reference is by far the nearest to the layer's result."""
+    errors = {}
+
+    for cast in (None, "fp8_per_group", "fp8_per_token"):
+        weights.form.cast = cast
+        errors[cast] = distance(*weights.results(model, config)[1:])
+
+    best, second, _ = sorted(errors, key=errors.get)
+
+    assert errors[best] < errors[second] / 2
+
+    return best
+
+
+@pytest.mark.parametrize(
+    ("case", "asked", "cast"),
+    [
+        ("mxfp4", {"moe": {"activation": "fp8_per_block_dynamic"}}, "fp8_per_group"),
+        ("mxfp4", {"targets": {"re:.*experts": {"activation": "fp8_per_token"}}}, "fp8_per_token"),
+        ("mxfp4", {"targets": {"re:.*o_proj": {"activation": "fp8_per_token"}}}, None),
+        ("gptq", {"moe": {"activation": "fp8_per_token"}}, "fp8_per_token"),
+    ],
+)
+def test_experts_cast_their_inputs_on_request(case, asked, cast, tmp_path, monkeypatch, log):
+    monkeypatch.setattr(checkpoints, "HIDDEN", 256)
+    weights = Checkpoint(form := copy.copy(CASES[case][0]), 256)
+    options = {"enable_expert_parallel": True, "quantization_config": asked}
+
+    with loaded(weights, qwen(form, 256), tmp_path, **options) as (model, config):
+        assert nearest_cast(weights, model, config) == cast
+
+    assert any("experts with FP8 inputs with" in line for line in log) is bool(cast)
+
+
+@pytest.mark.parametrize(
+    ("backend", "asked", "cast"),
+    [
+        ("HUMMING", None, "fp8_per_group"),
+        ("HUMMING", {"moe": {"activation": None}}, None),
+        ("MARLIN", None, None),
+    ],
+)
+def test_mxfp4_experts_cast_where_vllm_would(backend, asked, cast, tmp_path, monkeypatch):
+    # DeepSeek-V4's configuration builds its method with this key.
+    key, method = sources.keys.kMxfp8Dynamic, mxfp4.Mxfp4MoEMethod
+    chosen = mxfp4.Mxfp4MoeBackend[backend], None
+    monkeypatch.setattr(method, "__init__", partialmethod(method.__init__, activation_key=key))
+    monkeypatch.setattr(mxfp4, "select_deepseek_v4_mxfp4_moe_backend", lambda _: chosen)
+    monkeypatch.setattr(checkpoints, "HIDDEN", 256)
+    weights = Checkpoint(form := Mxfp4(), 256)
+    options = {"enable_expert_parallel": True, "quantization_config": asked}
+
+    with loaded(weights, qwen(form, 256), tmp_path, **options) as (model, config):
+        assert nearest_cast(weights, model, config) == cast
 
 
 @pytest.mark.parametrize("method", ["fp8_per_block", "fp8_per_tensor"])

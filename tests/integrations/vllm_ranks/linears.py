@@ -99,6 +99,16 @@ def test_sharded_linears_reload_and_are_saved(name, tmp_path, monkeypatch, log):
     assert [line.startswith("ntops_quant serves") for line in log] == [True]
 
 
+def test_int4_linears_cast_their_inputs_on_request(tmp_path):
+    weights = Checkpoint(form := Int4("gptq", 128), 256, [""])
+    asked = {"linear": {"activation": "fp8_per_token"}}
+
+    with loaded(weights, dense(form), tmp_path, quantization_config=asked) as (model, _):
+        uncast, form.cast = error(model, weights), "fp8_per_token"
+
+        assert error(model, weights) < 2**-7 < uncast / 2
+
+
 @pytest.mark.parametrize("method", ["fp8_per_block", "fp8_per_channel", "fp8_per_tensor"])
 def test_linears_are_quantized_online(method, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
