@@ -70,10 +70,15 @@ class Model(NamedTuple):
     decoded: int = 96  # Tokens for each request.
     method: str | None = None  # vLLM's `--quantization`.
     operators: str = "all"  # The plugin's switch.
+    cast: str | None = None  # The experts' `activation` in vLLM's `--quantization-config`.
 
     @property
     def layers(self) -> int:
         return self.changes["num_hidden_layers"]
+
+    @property
+    def fp8(self) -> bool:
+        return any(name.startswith("fp8_") for name in self.kernels)
 
     @property
     def allowance(self) -> float:
@@ -82,7 +87,7 @@ class Model(NamedTuple):
         A last bit that differs can move an FP8 activation by a whole step, which stock's decode
         and prefill hardly show where they run the same kernels.
         """
-        return 0.03 if any(name.startswith("fp8_") for name in self.kernels) else 0.02
+        return 0.03 if self.cast or self.fp8 else 0.02
 
     def write_config(self, folder: Path) -> None:
         import transformers
@@ -131,7 +136,7 @@ MODELS = {
         _FP8_CHANNEL,
         _FP8_EXPERTS,
         gigabytes=10,
-        cache_bytes=3 << 29,
+        cache_bytes=3 << 30,
         expert_copies=4,
         rounds=5,
         decoded=48,
@@ -178,17 +183,40 @@ MODELS = {
         gigabytes=19,
         cache_bytes=3 << 29,
     ),
-    # Weights that are packed in place cannot be shared.
     "Qwen3-30B-A3B-NVFP4": Model(
         "Qwen3Moe",
         _QWEN3_30B | {"num_hidden_layers": 48},
         _NVFP4,
         ("nvfp4_grouped_gemm", "sort_routes", "sum_routes"),
-        gigabytes=21,
-        cache_bytes=3 << 29,
+        gigabytes=8,
+        cache_bytes=3 << 30,
+        expert_copies=4,
         rounds=5,
         decoded=48,
         operators="all,nvfp4_moe,nvfp4_linear",
+    ),
+    # Qwen3's layers around the experts that one of four ranks holds of DeepSeek-V4-Flash. vLLM
+    # casts that model's inputs unasked, as it does here on request.
+    "DeepSeek-V4-size": Model(
+        "Qwen3Moe",
+        _QWEN3_30B
+        | {
+            "num_hidden_layers": 43,
+            "hidden_size": 4096,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 1,
+            "num_experts": 256,
+            "num_experts_per_tok": 6,
+            "moe_intermediate_size": 512,
+        },
+        {"quant_method": "mxfp4"},
+        ("mxfp4_grouped_gemm", "sort_routes", "sum_routes"),
+        gigabytes=10,
+        expert_copies=4,
+        rounds=5,
+        decoded=48,
+        operators="all,mxfp4_moe",
+        cast="fp8_per_block_dynamic",
     ),
     # Whole layers, all of the dense kind.
     "DeepSeek-V3": Model(
@@ -214,6 +242,14 @@ def share_experts(copies: int = 1) -> RemovableHandle:
             seen[name] += 1
 
     return torch.nn.modules.module.register_module_parameter_registration_hook(share)
+
+
+def share_packed_experts(model: torch.nn.Module, copies: int) -> None:
+    """Let the layers take turns with the first few's modules too, so that each is packed once."""
+    runners = [module for module in model.modules() if hasattr(module, "routed_experts")]
+
+    for index, runner in enumerate(runners):
+        runner.routed_experts = runners[index % copies].routed_experts
 
 
 @torch.no_grad()

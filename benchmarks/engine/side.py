@@ -96,6 +96,11 @@ def register(model: models.Model) -> dict[str, Any]:
             global _module
 
             building.close()
+
+            # Both sides use FP8 codes where they lie, and pack 4-bit codes into new tensors.
+            if model.expert_copies and not model.fp8:
+                models.share_packed_experts(module, model.expert_copies)
+
             models.fill(_module := module, model.layers)
 
     if model.expert_copies:
@@ -104,6 +109,7 @@ def register(model: models.Model) -> dict[str, Any]:
     return {
         "load_format": "seeded",
         "quantization": model.method,
+        "quantization_config": {"moe": {"activation": model.cast}} if model.cast else None,
         "skip_tokenizer_init": True,
         "enable_prefix_caching": False,
         "max_model_len": 1088,

@@ -86,11 +86,17 @@ def model(op: str, shape: str) -> str:
 
 def layers(row: Row) -> str:
     """Say how many layers one of `benchmarks.engine`'s models has, and of which kind."""
-    shared = say("FP8 MoE, sharing expert weights", "FP8 MoE，各层共用专家权重")
+    sharing = say(", sharing expert weights", "，各层共用专家权重")
+    shared = f"FP8 MoE{sharing}"
+    stand_in = say(
+        "Qwen3's layers with the expert sizes of a TP4 rank of V4-Flash",
+        "Qwen3 的层结构，专家尺寸同 V4-Flash 的一个 TP4 rank",
+    )
     rank = say("TP8, no all-reduce", "TP8，不含 all-reduce")
     kind = {
         "gpt-oss-20b": "MXFP4 MoE",
-        "Qwen3-30B-A3B-NVFP4": "NVFP4 MoE",
+        "Qwen3-30B-A3B-NVFP4": f"NVFP4 MoE{sharing}",
+        "DeepSeek-V4-size": f"MXFP4 W4A8 MoE{sharing}; {stand_in}",
         "Qwen3-30B-A3B-FP8-channel": shared,
         "DeepSeek-V3": say("FP8 dense, no experts", "FP8 稠密层，不含专家"),
         "DeepSeek-V3-rank": f"{shared}; {rank}",

@@ -164,7 +164,7 @@ def test_a_model_is_handed_over_while_a_slower_one_is_stopped(tmp_path, monkeypa
     assert events == [(7, signal.SIGSTOP), "fast", (7, signal.SIGCONT), "slow"]
 
 
-@pytest.mark.parametrize(("gigabytes", "sizes"), [(10, [1] * 9), (80, [4, 2, 2, 1]), (500, [9])])
+@pytest.mark.parametrize(("gigabytes", "sizes"), [(10, [1] * 10), (80, [4, 3, 2, 1]), (500, [10])])
 def test_models_start_together_as_far_as_they_fit(gigabytes, sizes):
     batches = engine._batches(models.MODELS, gigabytes)
 
@@ -210,6 +210,16 @@ def test_shared_experts_are_taken_in_turn_and_mixed_up_once():
     assert torch.equal(before[0], before[2]) and not torch.equal(before[0], before[1])
     assert models.mix_up_experts(model) and not models.mix_up_experts(torch.nn.Linear(2, 2))
     assert all(torch.equal(m.w2_weight, w.roll(1, 0)) for m, w in zip(model, before, strict=True))
+
+
+def test_layers_take_turns_with_the_modules_that_are_packed():
+    def runner():
+        return torch.nn.ModuleDict({"routed_experts": torch.nn.Linear(2, 2)})
+
+    model = torch.nn.ModuleList(runner() for _ in range(3))
+    models.share_packed_experts(model, 2)
+
+    assert model[0].routed_experts is model[2].routed_experts is not model[1].routed_experts
 
 
 def test_what_a_deep_model_adds_to_the_residual_is_small():
