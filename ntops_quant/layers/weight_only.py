@@ -115,7 +115,8 @@ class WeightOnly(NamedTuple):
             return self._fp8_tiles(rows.each)
 
         (experts, n, k), count = self.weight.shape, rows.expected
-        tiles = tuning.mxfp4_grouped_gemm(count, experts, n, k, role, self._narrow, rows.target)
+        options = role, self._narrow, rows.target, self.weight.decoder.view is not None
+        tiles = tuning.mxfp4_grouped_gemm(count, experts, n, k, *options)
 
         if rows.few:
             tiles = tiles._replace(heights=(tuning.FEW_ROUTES,), resident=None)

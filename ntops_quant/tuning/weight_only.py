@@ -99,11 +99,12 @@ def packed_fp8(rows: float, step: int) -> PackedTiles:
 
 
 def mxfp4_grouped_gemm(
-    rows: int, experts: int, n: int, k: int, role: str, narrow: bool, target: Target
-) -> PackedTiles:
+    rows: int, experts: int, n: int, k: int, role: str, narrow: bool, target: Target,
+    blocked: bool = False,
+) -> PackedTiles:  # fmt: skip
     """The tile's height follows the mean number of rows for an expert.
 
-    Weights that are not `narrow` are decoded to fp32.
+    Weights that are not `narrow` are decoded to fp32. A `blocked` decoder has a `view`.
     """
     per_expert = rows / experts
 
@@ -112,8 +113,8 @@ def mxfp4_grouped_gemm(
 
     if not target.fp8_dot:
         tuned = stored.winner(PackedTiles, target, rows, experts, n, k)
-
-        tiles = tuned or _portable(per_expert, target)
+        tiles = _portable(per_expert, target)
+        tiles = tuned or (_for_blocked(tiles, rows * cdiv(n, 128), target) if blocked else tiles)
 
         # A tile takes whole slabs of 16 rows, of the gates and of the up values.
         return tiles._replace(block_n=max(tiles.block_n, 32 if role == "gate_up" else 16))
@@ -214,3 +215,16 @@ def _portable(per_expert: float, target: Target) -> PackedTiles:
     heights = next((tall for most, tall in _PORTABLE_HEIGHTS.items() if per_expert <= most), (128,))
 
     return PackedTiles(heights, 128, 64, 128 // target.warp_size, 3, ahead=True)
+
+
+def _for_blocked(tiles: PackedTiles, most_programs: int, target: Target) -> PackedTiles:
+    """Such a decoder has few barriers, so it gains from tiles that give a thread half the work."""
+    # With a program or two on an SM, each step's latency counts.
+    if tiles.heights == (16,) and most_programs < 2 * target.processors:
+        return tiles._replace(block_n=64)
+
+    # Twice the rows share each decoded tile. On Hopper that takes up to 144 KiB.
+    if tiles.heights == (128,) and target.shared_bytes >= 144 << 10:
+        return tiles._replace(heights=(256, 64), warps=2 * tiles.warps)
+
+    return tiles

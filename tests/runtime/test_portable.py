@@ -108,6 +108,13 @@ def test_mxfp4_words_stay_in_the_threads_that_load_them():
     assert "tt.join" in loop and "convert_layout" not in loop
 
 
+@pytest.mark.parametrize(("gpu", "height"), [("sm_80", 256), ("sm_89", 128), ("gfx942", 128)])
+def test_only_a_gpu_with_room_gets_tall_tiles(gpu, height):
+    tiles = tuning.mxfp4_grouped_gemm(32768, 32, 5760, 2880, "plain", True, offline.GPUS[gpu], True)
+
+    assert tiles.height == height
+
+
 @pytest.mark.parametrize("name", sorted(set(NAMES) - set(CALLS)))
 def test_every_other_operator_compiles_without_fp8_hardware(name):
     assert_fits(make(name).on_meta().run, "sm_80")

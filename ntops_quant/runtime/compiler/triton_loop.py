@@ -108,10 +108,12 @@ class _Writer:
             epilogue += (self._tiles.lower(statement, part, read) for statement in loop.epilogue)
 
         step = self._step(parts, ahead)
-        step[:0] = (
-            *(f"{name} = {name}_next" for name in ahead.values()),
-            *loads(f"{NTL}.minimum({loop.counter} + 1, {loop.steps - 1})"),
-        )
+        moves = [f"{name} = {name}_next" for name in ahead.values()]
+        later = loads(f"{NTL}.minimum({loop.counter} + 1, {loop.steps - 1})")
+
+        # On Hopper, a fence before the product waits for all loads in flight. The product of a tall
+        # tile lasts as long as a load, so there the next ones are issued behind the fence.
+        step = [*moves, *step, *later] if loop.height >= 256 else [*moves, *later, *step]
 
         # Naming the stages here makes Triton prefetch the factors' tiles along with the operands.
         stages = f", num_stages={self._stages}" * any(term.factor for term in loop.terms)
