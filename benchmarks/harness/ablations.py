@@ -52,10 +52,7 @@ def _dependent() -> contextlib.AbstractContextManager[None]:
 ABLATIONS: dict[str, dict[str, Ablation]] = {
     "mxfp4_grouped_gemm": {
         "one tile height": _changed(tuning, "mxfp4_grouped_gemm", heights=_tallest_power_of_two),
-        "two stages": _changed(tuning, "mxfp4_grouped_gemm", stages=2),
-        "no inline PTX or dependent launch": _changed(
-            runtime, "target_of", ptx=False, dependent_launch=False
-        ),
+        "Triton back end": _changed(runtime, "target_of", tma=False),
     },
     "fp8_block_gemm": {
         "no split of K": _changed(tuning, "fp8_block_gemm", splits=1),

@@ -16,25 +16,12 @@ def locate(
     rows: tl.tensor,
     height: tl.constexpr,
     most: tl.constexpr,
-    short_last: tl.constexpr = False,
 ) -> tuple[tl.tensor, ...]:
-    """Expert `e` has the rows from `starts[e]` to `ends[e]`, as far as they lie within `rows`.
-
-    With `short_last`, the tiles that are at most a quarter full come after all the others. Programs
-    that each take every so many tiles then get equal work.
-    """
+    """Expert `e` has the rows from `starts[e]` to `ends[e]`, as far as they lie within `rows`."""
     starts = tl.minimum(tl.maximum(starts, 0), rows).to(tl.int32)
     ends = tl.minimum(tl.maximum(ends, starts), rows).to(tl.int32)
     tiles = _tiles(ends - starts, height, most)
-
-    if short_last:
-        short = ((tiles > 0) & (ends - starts - (tiles - 1) * height <= height // 4)).to(tl.int32)
-        nth = tile - (tl.cumsum(tiles - short, 0) - (tiles - short))
-        late = (short > 0) & (tile == tl.sum(tiles - short) + tl.cumsum(short, 0) - 1)
-        nth = tl.where(late, tiles - 1, tl.where(nth < tiles - short, nth, -1))
-    else:
-        nth = tile - (tl.cumsum(tiles, 0) - tiles)
-
+    nth = tile - (tl.cumsum(tiles, 0) - tiles)
     first = starts + nth * height
 
     # At most one expert owns the tile, so one sum carries all three results.

@@ -101,15 +101,15 @@ class Rows:
         return (height, most) in self._tables
 
     def locate(
-        self, height: int, most: int, listed: bool, role: str, short_last: bool = False
+        self, height: int, most: int, listed: bool, role: str
     ) -> tuple[dict[str, Any], dict[str, torch.Tensor | None]]:
         """Return the options and the tensors by which a GEMM in that `role` finds its rows.
 
         "gate_up" gathers its rows from the tokens, and "down" writes each at its route. `listed`
-        tiles come from a table, which later GEMMs share. See `locating.locate` for `short_last`.
+        tiles come from a table, which later GEMMs share.
         """
         if self.ends is not None and listed and not self.is_listed(height, most):
-            self._tables[height, most] = self._table(self.ends, height, most, short_last)
+            self._tables[height, most] = self._table(self.ends, height, most)
 
         table, unsorted = self._tables.get((height, most)), self.ends is None
 
@@ -144,7 +144,7 @@ class Rows:
 
         return runtime.kernel(premake, self.target, dependent_launch=True, **sizes | options)
 
-    def _table(self, ends: torch.Tensor, height: int, most: int, short_last: bool) -> torch.Tensor:
+    def _table(self, ends: torch.Tensor, height: int, most: int) -> torch.Tensor:
         count = segments.most_tiles(self.count, min(self.count, self.experts), height)
         table = runtime.empty(ends, (count, 4), torch.int32)
         runtime.kernel(
@@ -155,7 +155,6 @@ class Rows:
             experts=self.experts,
             height=height,
             most=most,
-            short_last=short_last,
             warp_size=self.target.warp_size,
         )(table=table, ends=ends, rows=self.count)
 

@@ -27,7 +27,7 @@ class WeightOnly(NamedTuple):
         (m, n), target = y.shape, runtime.target_of(y.device)
 
         if self.weight.decoder.fp8:
-            tiles = self._fp8_tiles(m)._replace(heights=(128,), band=16)
+            tiles = self._fp8_tiles(m)._replace(even=True, band=8)
         else:
             tiles = tuning.packed_linear(m, n, x.shape[1], self._narrow, self.invariant, target)
 
@@ -108,7 +108,7 @@ class WeightOnly(NamedTuple):
         assert self.cast
         group = self.weight.decoder.group if self.weight.decoder.step_scales else WHOLE_AXIS
 
-        return tuning.packed_fp8(rows, min(self.cast.group, group))
+        return tuning.packed_fp8(rows, self.cast.group, min(self.cast.group, group))
 
     def _tiles(self, rows: Rows, role: str) -> tuning.PackedTiles:
         if self.weight.decoder.fp8:
@@ -139,9 +139,7 @@ class WeightOnly(NamedTuple):
         bias = self.bias if self.bias is None or self.bias.ndim == 2 else self.bias[None]
         names = "codes", "scales", "zeros", "row_scales", "bias"
         parts = activation.rows if activation and not activation.interleaved else 1
-        options, tables = rows.locate(
-            tiles.height, tiles.heights[0], tiles.listed, role, tiles.short_last
-        )
+        options, tables = rows.locate(tiles.height, tiles.heights[0], tiles.listed, role)
         weights: dict[str, Any] = dict(zip(names, (*tensors, bias), strict=True))
         by_token = x.block[1] == WHOLE_AXIS
 

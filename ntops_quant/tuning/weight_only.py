@@ -14,8 +14,8 @@ _STEP_TIMES = {
     (192, 128): 0.60,
     (128, 256): 0.80,
     (128, 128): 0.42,
-    (128, 64): 0.27,
-    (96, 64): 0.22,
+    (128, 64): 0.23,
+    (96, 64): 0.20,
     (64, 128): 0.26,
 }
 
@@ -27,12 +27,14 @@ _PORTABLE_HEIGHTS = {8: (16,), 24: (32,), 56: (64,), 640: (144, 128, 32)}
 _HEIGHTS = {
     10: (16, 8),
     22: (32, 16),
-    52: (64, 32),
+    38: (64, 32),
+    52: (64, 48),
     68: (80, 64),
     84: (96, 80, 64),
     112: (128, 96),
     140: (144, 128),
     180: (192, 160),
+    400: (144, 128, 32),
 }
 
 _SHORT_K = 16 * 64  # So few steps do not hide a program's start.
@@ -59,7 +61,6 @@ class PackedTiles(NamedTuple):
     evict_first: bool = False
     part: int = 128
     persistent: bool = True
-    short_last: bool = False  # Whether the list of tiles ends with those of a few rows.
 
     @property
     def height(self) -> int:
@@ -91,11 +92,27 @@ def decodes_to_fp8(rows: float, outputs: int, target: Target) -> bool:
     return target.fp8_dot and rows >= 80 and rows * outputs >= 96 * 128 * target.processors
 
 
-def packed_fp8(rows: float, step: int) -> PackedTiles:
-    """A `step` is the most columns that share all their scales. Its sum takes registers too."""
-    tiles = PackedTiles((128, 96), 128, min(step, 256), 8, 3, listed=True, resident=1)
+def packed_fp8(rows: float, group: int, step: int) -> PackedTiles:
+    """`group` columns of the input share a scale, and a `step` of them share all their scales.
 
-    return tiles if rows <= 112 else tiles._replace(heights=(128, 32), short_last=rows > 256)
+    A step's product takes registers besides the total's, and so do the scales of a `group`.
+    """
+    tiles = PackedTiles((128, 96), 128, 128, 8, 3, listed=True, resident=1)
+
+    # The gates and up values of a whole group in one tile let it cast its results.
+    if rows <= 112 and group == 128:
+        return tiles._replace(block_n=256, part=32)
+
+    if rows <= 112:
+        return tiles._replace(block_k=min(step, 256))
+
+    if rows <= 140:
+        return tiles._replace(heights=(144, 128))
+
+    if step > 128:
+        return tiles._replace(heights=(256, 192, 64), even=True)
+
+    return tiles._replace(heights=(192, 32), even=True, part=64)
 
 
 def mxfp4_grouped_gemm(
@@ -125,19 +142,29 @@ def mxfp4_grouped_gemm(
         return _for_latency(rows, waves, k, role)
 
     heights = next((tall for most, tall in _HEIGHTS.items() if per_expert <= most), (128, 32))
-    tiles = PackedTiles(heights, 256, 64, warps=8, stages=3, listed=True, resident=1)
+
+    return _pipelined(heights, k)
+
+
+def _pipelined(heights: tuple[int, ...], k: int) -> PackedTiles:
+    tiles, most = PackedTiles(heights, 256, 64, 8, 3, listed=True, resident=1), heights[0]
+
+    if most > 96:
+        return tiles if most <= 144 else tiles._replace(block_n=128, even=True)
 
     # With few rows the memory sets the pace. Two programs hide each other's starts and ends.
-    if heights[0] <= 80:
-        short = k <= _SHORT_K and heights[0] <= 32
-        tiles = tiles if short else tiles._replace(block_n=128, block_k=128)
+    tiles = tiles._replace(resident=2, evict_first=True)
 
-        return tiles._replace(resident=2, evict_first=True)
+    if most > 64:
+        return tiles._replace(block_n=128, warps=4)
 
-    if heights[0] > 144:
-        return tiles._replace(block_n=128, even=True)
+    if k <= _SHORT_K:
+        return (
+            tiles if k <= _SHORT_K // 2 and most <= 32 else tiles._replace(block_n=128, block_k=128)
+        )
 
-    return tiles._replace(short_last=per_expert > 256)
+    # Where the heights differ much in cost, the GPU shares the tiles out best.
+    return tiles._replace(block_n=128, block_k=256 if most <= 16 else 128, persistent=most <= 16)
 
 
 def _for_latency(rows: int, waves: float, k: int, role: str) -> PackedTiles:

@@ -16,7 +16,7 @@ ON_GPU = DEVICE.type == "cuda"
 
 
 def piped(heights, block_n, block_k, groups, **options):
-    options = {"band": 2, "listed": True, "resident": 1, "short_last": True} | options
+    options = {"band": 2, "listed": True, "resident": 1} | options
 
     return PackedTiles(heights, block_n, block_k, 4 * groups, 3, **options)
 

@@ -58,8 +58,8 @@ def decode_packed(
             run_tiles.packed(pairs, _by_row(scales, tl.int16, groups), "mul", dtype), dtype
         )
     else:
-        factors = _by_row(scales, stored, groups).to(tl.float32)[:, :, :, :, None]
-        values = (run_tiles.sides(pairs, dtype).to(tl.float32) * factors).to(dtype)
+        factors = tl.reshape(_by_row(scales, stored, groups), (word.shape[0], groups, 1, 1, 1))
+        values = (run_tiles.sides(pairs, dtype).to(tl.float32) * factors.to(tl.float32)).to(dtype)
 
     return run_tiles.as_matrix(values)
 

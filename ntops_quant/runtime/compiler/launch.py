@@ -115,7 +115,10 @@ def kernel(
 
                 dispatcher = _Dispatcher(found.function, target, program, assembler.assembling)
 
-                return dispatcher.launch(found.grid, *found.arguments, **found.options)
+                try:
+                    return dispatcher.launch(found.grid, *found.arguments, **found.options)
+                except _RefusedError as refusal:
+                    raise fallbacks.DeclinedError(f"a kernel that compiles ({refusal})") from None
 
         refusals: list[_RefusedError] = []
 

@@ -35,5 +35,5 @@ class Pipeline(NamedTuple):
 
     # These are for a right operand that is decoded. The warpgroups then stand side by side.
     heights: tuple[int, ...] = ()  # As in `Loop`.
-    persistent: bool = True
+    persistent: bool = True  # Without it, each tile has a program to itself.
     part: int = 128  # The most rows of one `wgmma`.

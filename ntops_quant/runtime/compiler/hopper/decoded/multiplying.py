@@ -69,7 +69,6 @@ class _Version:
             *start,
             *(f"_ = {load}" for load in self._early),
             *loop,
-            "nq_device.barrier()",  # Values that change threads may pass through shared memory.
             *epilogue,
         ]
 
@@ -157,7 +156,10 @@ class _Version:
 
     def _epilogue(self, part: Part) -> list[str]:
         program, output, sums = self._form.program, self._form.output, self._sums(part)
-        lines = [f"{self._term.total} = gl.permute(nq_total{part.first}, (1, 0))"]
+        lines = [
+            "nq_device.barrier()"
+        ]  # Values that change threads may pass through shared memory.
+        lines += [f"{self._term.total} = gl.permute(nq_total{part.first}, (1, 0))"]
 
         def lowered(node: ast.AST) -> str:
             return sums.lower(node, part, lambda where: self._read(where, part))
