@@ -120,7 +120,7 @@ def cast_groups(
 def maxima(x: torch.Tensor) -> torch.Tensor:
     """Return some magnitudes of `x`, among which is its largest."""
     x, target = views.elements(x), runtime.target_of(x.device)
-    tiles = tuning.cast(x.numel(), x.shape[-1], False)
+    tiles = tuning.search(x.numel(), x.shape[-1])
     programs = min(-(-x.numel() // (tiles.block * tiles.chunk)), MOST_MAXIMA)
     found = runtime.empty(x, (programs,), dtype=torch.float32)
     sizes = {"leading": x.ndim - 1, "width": x.shape[-1], **tiles._asdict()}

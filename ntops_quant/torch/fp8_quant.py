@@ -50,15 +50,16 @@ def fp8_quant_per_tensor(
 
     x, target = views.elements(x), runtime.target_of(x.device)
     width = x.shape[-1]
-    tiles = tuning.cast(x.numel(), width, False)
+    tiles = tuning.tensor_cast(x.numel(), width, scale is None, target.fp8_dot)
     sizes = {"leading": x.ndim - 1, "width": width, **tiles._asdict()}
     given = cast.maxima(x) if given is None else given
+    span = tuning.FEW_MAXIMA if len(given) <= tuning.FEW_MAXIMA else cast.MOST_MAXIMA
     result = runtime.empty(given, (1,))
     runtime.kernel(
         tensor_kernel.premake,
         target,
         dependent_launch=scale is None,
-        maxima=cast.MOST_MAXIMA if scale is None else 0,
+        maxima=span if scale is None else 0,
         fmt=fmt,
         half_away=rounding == "half_away",
         native=target.fp8_dot,

@@ -9,7 +9,15 @@ from ntops_quant.tuning.block_scaled import (
     fp8_block_gemm,
 )
 from ntops_quant.tuning.block_scaled_experts import INVARIANT_ROWS, fp8_experts
-from ntops_quant.tuning.casts import CastTiles, block_cast, cast, silu_cast
+from ntops_quant.tuning.casts import (
+    FEW_MAXIMA,
+    CastTiles,
+    block_cast,
+    cast,
+    search,
+    silu_cast,
+    tensor_cast,
+)
 from ntops_quant.tuning.norm import NormTiles, rms_norm_gated
 from ntops_quant.tuning.rope import RopeTiles, mla_rope_cache
 from ntops_quant.tuning.routes import (
@@ -31,6 +39,7 @@ from ntops_quant.tuning.weight_only import (
 )
 
 __all__ = [
+    "FEW_MAXIMA",
     "FEW_ROUTES",
     "GATED_SUM",
     "INVARIANT_ROWS",
@@ -57,7 +66,9 @@ __all__ = [
     "packed_fp8",
     "packed_linear",
     "rms_norm_gated",
+    "search",
     "silu_cast",
     "sort_routes",
     "sum_routes",
+    "tensor_cast",
 ]

@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from ntops_quant.tuning.sizes import FILLS_THE_GPU, ceil_pow2
 
+FEW_MAXIMA = 32
+_TINY = FEW_MAXIMA * 4096
+
 
 class CastTiles(NamedTuple):
     block: int  # Groups, or rows, in a tile.
@@ -29,6 +32,22 @@ def cast(elements: int, group: int, whole: bool, bits: int = 8) -> CastTiles:
     size = max((256 if whole else 512) * bits, chunk)
 
     return CastTiles(size // chunk, chunk, size * bits // (32 * 128))
+
+
+def search(elements: int, width: int) -> CastTiles:
+    """Tile the search for a tensor's maximum. A tiny one leaves a maximum for each of 32 lanes."""
+    return cast(FILLS_THE_GPU if elements <= _TINY else elements, width, False)
+
+
+def tensor_cast(elements: int, width: int, dynamic: bool, native: bool) -> CastTiles:
+    block, chunk, warps = tiles = cast(elements, width, False)
+
+    # Each program reduces the maxima again, so larger ones repeat less. Without FP8 types, the
+    # encoder needs the registers.
+    if dynamic and native and elements >= FILLS_THE_GPU:
+        return CastTiles(2 * block, chunk, warps // 2)
+
+    return tiles._replace(block=max(1, block // 2)) if elements <= _TINY and not dynamic else tiles
 
 
 def silu_cast(elements: int, group: int) -> CastTiles:

@@ -139,7 +139,15 @@ def test_rows_and_blocks_wider_than_a_tile(cast):
 
 def test_more_tiles_than_searching_programs(monkeypatch):
     monkeypatch.setattr("ntops_quant.layers.cast.MOST_MAXIMA", 4)
-    x = randn(11, 1024)
+    x = randn(19, 1024)
+    x[-1, -1] = -50
+
+    assert_matches_reference("fp8_quant_per_tensor", x)
+
+
+def test_more_than_a_few_maxima(monkeypatch):
+    monkeypatch.setattr("ntops_quant.tuning.FEW_MAXIMA", 2)
+    x = randn(9, 1024)
     x[-1, -1] = -50
 
     assert_matches_reference("fp8_quant_per_tensor", x)
