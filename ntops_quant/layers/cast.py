@@ -73,7 +73,7 @@ class Cast(NamedTuple):
 
     def of_results(self, dtype: torch.dtype, target: runtime.Target) -> DeviceFunction:
         """Return the function by which the GEMM before casts its results, rounded to `dtype`."""
-        options = {"dtype": in_kernel(dtype), "interleave": self.interleave}
+        options = {"dtype": in_kernel(dtype), "interleave": self.interleave, "ptx": target.ptx}
 
         return bound(fp8.cast_rows, **options, **self.of_operand(target).keywords)
 

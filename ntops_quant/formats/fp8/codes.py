@@ -156,9 +156,23 @@ def cast_rows(
     pow2: tl.constexpr,
     native: tl.constexpr,
     interleave: tl.constexpr,
+    ptx: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Round a tile to `dtype`, and cast each row to e4m3. Return bytes and a column of scales."""
-    values = values.to(dtype)
+    # A single value's conversion would queue at the unit that also computes the activation's
+    # exponentials. That of a pair does not, and with a zero as its lower half, the pair is an fp32.
+    if ptx and dtype == tl.bfloat16:
+        values = tl.inline_asm_elementwise(
+            "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;",
+            "=r,f",
+            [values],
+            tl.int32,
+            is_pure=True,
+            pack=1,
+        ).to(tl.float32, bitcast=True)
+    else:
+        values = values.to(dtype)
+
     scales = fp8_scale(scaling.amax(values), 1e-10, "e4m3", pow2)[:, None]
     codes = quantize_fp8(values, scales, True, "e4m3", native)
 
@@ -170,7 +184,7 @@ def cast_operand(
     values: tl.tensor, pow2: tl.constexpr, native: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """This is `cast_rows`, with the codes ready for a `dot`."""
-    codes, scales = cast_rows(values, values.dtype, pow2, native, False)
+    codes, scales = cast_rows(values, values.dtype, pow2, native, False, False)
 
     return codes.to(tl.float8e4nv, bitcast=True) if native else widen_operand(codes, "e4m3"), scales
 
