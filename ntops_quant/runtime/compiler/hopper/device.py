@@ -52,9 +52,9 @@ def copy(slot: gl.shared_memory_descriptor, pointers: gl.tensor, mask: gl.tensor
 
 
 @gluon.jit
-def prefetch(pointers: gl.tensor, mask: gl.tensor) -> None:
-    """Hint that L2 should load what lies at each pointer."""
-    _where("prefetch.global.L2 [$1];", pointers, mask)
+def prefetch(pointers: gl.tensor, mask: gl.tensor, cache: gl.constexpr = "L2") -> None:
+    """Hint that a cache should load what lies at each pointer."""
+    _where("prefetch.global." + cache + " [$1];", pointers, mask)
 
 
 @gluon.jit

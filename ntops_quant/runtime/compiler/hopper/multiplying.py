@@ -41,7 +41,7 @@ class Multiplying(Writer):
         if "output" not in self._variant.by_tma or not self._is_elementwise():
             epilogue.insert(0, "nq_device.barrier()")
 
-        body += [*(f"_ = {load}" for load in self._early), *self._each_stage(iteration), *epilogue]
+        body += [*self._early, *self._each_stage(iteration), *epilogue]
         body = self._if_filled(self._parts[0].first, body)
 
         # A warpgroup without rows only hands the stages back.
@@ -53,6 +53,7 @@ class Multiplying(Writer):
         return [
             f"nq_mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], {instruction})",
             f"nq_rows: gl.constexpr = gl.BlockedLayout([1, 8], {lanes}, [4, 1], [1, 0])",
+            "nq_line: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])",
             f"nq_zero = gl.zeros(({ROWS}, {width}), gl.float32, nq_mma)",
             "nq_never = nq_device.never()",
             *self._each_tile(body),
@@ -128,11 +129,17 @@ class Multiplying(Writer):
         lines = [f"{term.total} = nq_total{self._sums.index((part, j))}" for j, term in terms]
 
         # A column takes few registers, and its load may wait for others, as that of gathered rows.
+        # A row, such as a bias, would take too many, so it only comes as far as L1.
         def read(where: Place) -> str:
+            if where.shape[0] == 1 < where.shape[1]:
+                address = self._lowering("nq_line", 1).address(where, part)
+                self._early[f"nq_device.prefetch({address}, cache='L1')"] = None
+
             if where.shape[1] > 1:
                 return self._tiles.read(where)
 
-            self._early[loaded := f"{ONCE}({self._tiles.load(where)})"] = None
+            loaded = f"{ONCE}({self._tiles.load(where)})"
+            self._early[f"_ = {loaded}"] = None
 
             return self._tiles.widened(where, loaded)
 
