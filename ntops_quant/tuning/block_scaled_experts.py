@@ -27,17 +27,21 @@ def fp8_experts(
     """
     per_expert = rows / experts
     wide = min(rows, experts) * cdiv(n, 128)  # The tiles, if each busy expert has one row of them.
-    tiles = _pipeline(per_expert, wide / target.processors, n, k, role) if tma else None
+    scattered = 96 <= rows <= experts
+    tiles = _pipeline(per_expert, wide / target.processors, scattered, n, k, role) if tma else None
 
     if tiles and per_expert > 128:
-        tiles = _for_many_rows(tiles, rows, n, k, role, target.processors)
+        tiles = _for_many_rows(tiles, rows, experts, n, k, role, target.processors)
 
     tiles = tiles or _transposed(per_expert, wide < target.processors, experts, role, target)
 
     return tiles._replace(evict_first=per_expert <= _STREAMING_ROWS)
 
 
-def _pipeline(per_expert: float, waves: float, n: int, k: int, role: str) -> Fp8Tiles | None:
+def _pipeline(
+    per_expert: float, waves: float, scattered: bool, n: int, k: int, role: str
+) -> Fp8Tiles | None:
+    """If the rows are `scattered`, many experts have about one each."""
     steps, height, low = cdiv(k, 128), 64 if holds(64, per_expert) else 128, holds(32, per_expert)
 
     # Wide tiles would leave half of the SMs, or three quarters, without work.
@@ -52,11 +56,14 @@ def _pipeline(per_expert: float, waves: float, n: int, k: int, role: str) -> Fp8
 
     # With few rows, a down projection's pipeline needs three stages of two steps to fill, and
     # several tiles for each SM to pay for its set-up. Wide gate/up tiles must have cast its rows.
+    # A shorter K pays in runs of two tiles, if the rows are scattered.
     inner = n if role == "gate_up" else k
-    streams = inner >= 3 * 256 and inner % 256 == 0 and waves >= 4
+    streams = (inner >= 3 * 256 or scattered) and inner % 256 == 0 and waves >= 4
 
     if role == "down" and low:
-        return _TWO_ON_AN_SM._replace(prefetch_steps=6) if streams else None
+        run = math.gcd(cdiv(n, 128), 2) if steps < 6 else 1
+
+        return _TWO_ON_AN_SM._replace(run=run, prefetch_steps=6) if streams else None
 
     # Narrow tiles share out more evenly. Each tile of the down projection must then cast its rows,
     # which is cheap for half a tile of rows and at most 16 tiles across.
@@ -84,7 +91,7 @@ def _pipeline(per_expert: float, waves: float, n: int, k: int, role: str) -> Fp8
 
 
 def _for_many_rows(
-    tiles: Fp8Tiles, rows: int, n: int, k: int, role: str, processors: int
+    tiles: Fp8Tiles, rows: int, experts: int, n: int, k: int, role: str, processors: int
 ) -> Fp8Tiles:
     """Where an expert has several rows of tiles, it is L2's traffic that is worth saving."""
     steps, across = cdiv(k, 128), cdiv(n, 128)
@@ -93,13 +100,20 @@ def _for_many_rows(
     # The stages hold all of a short K, so a run of tiles loads its rows once. Each SM needs several
     # runs, or the last ones would leave most SMs idle.
     if role == "down" and steps <= 6 and run >= 4 and rows / 128 * across / run >= 4 * processors:
-        each = 2 if steps in (2, 6) else 1
-        stages = 6 // steps * steps // each
+        # A third warpgroup hides more of the others' epilogues, but leaves room for four steps.
+        groups, room, each = (3, 4, 1) if steps <= 4 else (2, 6, math.gcd(steps, 2))
+        stages = room // steps * steps // each
 
-        return Fp8Tiles(128, 128, 1, stages, 8, 2, each, band=1, listed=True, run=run)
+        return Fp8Tiles(64 * groups, 128, 1, stages, 8, groups, each, band=1, listed=True, run=run)
 
-    # L2 cannot keep so large a matrix from one row of tiles to the next.
-    return tiles._replace(band=8) if n * k >= 8 << 20 else tiles
+    # L2 keeps a smaller matrix from one row of tiles to the next.
+    if n * k < 8 << 20:
+        return tiles
+
+    if role == "down" and rows >= 4 * 192 * experts:
+        return pipeline_tiles(192, 128, 1, steps, band=4)._replace(listed=True)
+
+    return tiles._replace(band=16 if role == "gate_up" else 8)
 
 
 def _transposed(per_expert: float, idle: bool, experts: int, role: str, target: Target) -> Fp8Tiles:

@@ -93,6 +93,9 @@ CASES = {
         patch, tiles(128, 128, 2), tiles(128, 128, 2), tokens=70, inner=128, activation="situ"
     ),
     "runs": lambda patch: grouped(patch, tiles(128, 128, 2, 1, 4, run=3), (70, 0, 130), 700, 256),
+    "runs by TMA": lambda patch: grouped(
+        patch, tiles(192, 128, 3, 1, 2, run=3), (3, 200), 300, 256
+    ),
     "runs of a long K": lambda patch: grouped(patch, tiles(64, 64, 1, run=3), (70, 3)),
     "dense runs": lambda patch: dense(patch, tiles(64, 32, 1, 1, 2, run=3), m=70, n=96, k=256),
     "narrow layer": lambda patch: layer(patch, tiles(64, 64, 1, 2), None, tokens=20, inner=128),
@@ -105,6 +108,7 @@ def test_a_pipeline_matches_the_reference(case, monkeypatch):
     CASES[case](monkeypatch)
 
     assert len(sources) == (2 if case in ("layer", "tall layer") else 1)
+    assert "by TMA" not in case or "nq_left_source" in sources[0]
 
 
 FAULTS = {

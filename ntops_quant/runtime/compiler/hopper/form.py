@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ntops_quant.runtime.compiler import product_loop, tiles
 from ntops_quant.runtime.compiler.front import Program, names, parse
-from ntops_quant.runtime.compiler.hopper.boxes import Box, box
+from ntops_quant.runtime.compiler.hopper.boxes import Box, box, segment_box
 from ntops_quant.runtime.compiler.product_loop import ProductLoop, tile_read
 from ntops_quant.runtime.compiler.tiles import INDEX, LANE, Place
 from ntops_quant.runtime.fallbacks import require
@@ -111,15 +111,20 @@ def of(program: Program, groups: int, steps: int, run: int) -> Form:
         for text in (*where.offsets, *where.conditions)
     )
 
+    # Beside three warpgroups, the loading warps have no registers for each row's address. So TMA
+    # reads on past a segment's end, and the results of those rows are masked.
+    filled = tiles.filled(program, loop)
+    whole = segment_box(left) if filled and groups == 3 else None
+
     return Form(
         program,
         loop,
         left.shape[1],
-        _tile(left, 1),
+        Tile(left, whole) if whole else _tile(left, 1),
         boxes,
         [_tile(where, 0) for where in columns.values() if not where.tensor.source.other],
         _tile(output, 1),
-        tiles.filled(program, loop),
+        filled,
         str(output.tensor.source.shape[output.offsets.index(row)]) if movable else None,
     )
 
