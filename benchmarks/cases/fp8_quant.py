@@ -21,6 +21,10 @@ class PerTensor(Cast):
     def name(self) -> str:
         return super().name + (", static" if self.static else ", dynamic")
 
+    @property
+    def rule(self) -> str:
+        return "tensor_cast"
+
     def arguments(self, x: torch.Tensor) -> Inputs:
         return {"x": x, "scale": torch.full((1,), 0.011, device=x.device) if self.static else None}
 

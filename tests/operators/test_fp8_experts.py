@@ -216,6 +216,23 @@ def test_few_rows_with_a_long_down_projection_and_any_first_route(tokens, first)
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        *((2200, 16, 7104, inner, 8) for inner in (128, 384, 640, 768)),
+        (16, 256, 1024, 512, 8),
+        (1000, 2, 4096, 2048, 2),
+    ],
+    ids=str,
+)
+def test_runs_and_bands_of_tiles_are_right_and_repeatable(sizes):
+    want = check_layer(arguments := layer(*sizes))
+
+    for _ in range(20):
+        assert_same_bits(fp8_moe(**arguments), want)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 7, 30, 64, 130, 250, 1100])
 def test_model_sizes_are_right_and_repeatable(tokens):
     arguments = layer(tokens, 16, 2048, 768, 8)
