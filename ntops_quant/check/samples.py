@@ -177,7 +177,10 @@ def _scales(*shape: int) -> torch.Tensor:
 
 
 def _mxfp4(experts: int, n: int, k: int) -> Mxfp4:
-    return Mxfp4(_bytes(experts, n, k // 32, 16), _bytes(experts, n, k // 32, low=118, high=126))
+    scales = _bytes(experts, n, k // 32, low=118, high=126)
+    scales[0, 0, 0], scales[0, 0, -1] = 118, 125  # Samples of one spread share their plans.
+
+    return Mxfp4(_bytes(experts, n, k // 32, 16), scales)
 
 
 def _nvfp4(*shape: int) -> Nvfp4:

@@ -31,6 +31,8 @@ _REWRITES = (
         rf"(?:{_MEET}({_PLAIN}))?{_MEET}({_PLAIN}){_ARRIVE}",
         r"\1\2\tbar.warp.sync -1;\n\t{ .reg .pred first; elect.sync _|first, -1; @first \3; }",
     ),
+    # Triton 3.9 also makes two warpgroups meet once their products are done.
+    (rf"(wgmma\.wait_group.*\n{_PLAIN})\tbar\.sync\s+\d+, 256;\n", r"\1"),
     (
         rf"({EVICT_FIRST}(?s:.*?)cp\.async\.bulk\.tensor\S*)([^;]*);",
         rf"\1.L2::cache_hint\2, {_POLICY};",
