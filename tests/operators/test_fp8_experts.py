@@ -219,7 +219,7 @@ def test_few_rows_with_a_long_down_projection_and_any_first_route(tokens, first)
 @pytest.mark.parametrize(
     "sizes",
     [
-        *((2200, 16, 7104, inner, 8) for inner in (128, 384, 640, 768)),
+        *((2200, 9216 // inner, 7104, inner, 8) for inner in (128, 384, 640, 768)),
         (16, 256, 1024, 512, 8),
         (1000, 2, 4096, 2048, 2),
     ],
