@@ -52,7 +52,7 @@ def copy(slot: gl.shared_memory_descriptor, pointers: gl.tensor, mask: gl.tensor
 
 
 @gluon.jit
-def prefetch(pointers: gl.tensor, mask: gl.tensor, cache: gl.constexpr = "L2") -> None:
+def prefetch(pointers: gl.tensor, mask: gl.tensor, cache: gl.constexpr) -> None:
     """Hint that a cache should load what lies at each pointer."""
     _where("prefetch.global." + cache + " [$1];", pointers, mask)
 

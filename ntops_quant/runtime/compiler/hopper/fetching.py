@@ -18,11 +18,11 @@ class Fetching(Writer):
 
         # The idle memory before a dense GEMM takes a hint, and loads would hold the warps up.
         # Segments' programs wait while another GEMM keeps it busy, and there only loads help.
-        function = "touch" if self._form.filled else "prefetch"
+        function, rest = ("touch", "") if self._form.filled else ("prefetch", ", cache='L2'")
         rights = (tiles.place(program, self._loop, term.right) for term in self._loop.terms)
         address = self._lowering("nq_lines").address
         calls = [
-            f"nq_device.{function}({address(self._starts(right, steps), Part(0, steps))})"
+            f"nq_device.{function}({address(self._starts(right, steps), Part(0, steps))}{rest})"
             for right in rights
         ]
 
