@@ -16,7 +16,8 @@ import ntops_quant
 from ntops_quant.integrations.transformers import convert
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WEIGHTS = ("bf16", "fp8", "mxfp4", "int4", "nvfp4")
+WEIGHTS: tuple[str, ...] = ("bf16", "fp8", "mxfp4", "int4", "nvfp4")
+WEIGHTS += ("mxfp4+fp8_per_group", "mxfp4+fp8_per_token", "int4+fp8_per_token")  # W4A8.
 CACHES = ("bf16", "fp8", "e5m6")
 
 # Two chapters of Lewis Carroll's "Alice's Adventures in Wonderland" (1865, public domain).
@@ -54,7 +55,17 @@ def load(weights: str, device: str, name: str = MODEL) -> Any:
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     model.to(device)
 
-    return model if weights == "bf16" else convert(model, quantize=weights)
+    if weights == "bf16":
+        return model
+
+    quantize, _, input_quant = weights.partition("+")
+    model = convert(model, quantize=quantize)
+
+    for layer in model.modules() if input_quant else ():
+        if hasattr(layer, "spec"):
+            layer.spec = layer.spec.but(input_quant=input_quant)
+
+    return model
 
 
 def new_cache(model: Any, fmt: str) -> Cache:

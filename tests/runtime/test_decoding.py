@@ -5,12 +5,22 @@ import torch
 
 import ntops_quant as nq
 from ntops_quant import runtime, tuning
+from ntops_quant.reference import weights
 from ntops_quant.runtime import fallbacks
 from ntops_quant.runtime.target import HOPPER
 from ntops_quant.tuning import PackedTiles
 from tests import gluon
 from tests.operators.test_generic import ACTIVATIONS, assert_near, both, routes, weight
-from tests.support import BF16, DEVICE, F16, assert_close, assert_same_bits, padded, randn
+from tests.support import (
+    BF16,
+    DEVICE,
+    F16,
+    assert_close,
+    assert_same_bits,
+    padded,
+    randn,
+    random_bytes,
+)
 
 ON_GPU = DEVICE.type == "cuda"
 
@@ -108,3 +118,30 @@ def test_fp8_inputs(kind, cast, chosen, tiles, monkeypatch):
     got, want = both("moe", *layer, input_quant=cast, activation="silu")
 
     assert_near(got, want, cast)
+
+
+@pytest.mark.parametrize("resident", [1, None], ids=["Hopper", "Triton"])
+@pytest.mark.parametrize("kind", ["mxfp4", "mxfp4 far", "int4"])
+def test_an_fp8_product_takes_every_weight_exactly(kind, resident, tiles, monkeypatch):
+    """Each row of the input picks one column, and MXFP4's scales reach the limit of e5m2."""
+    monkeypatch.setattr(tuning, "decodes_to_fp8", lambda *_: True)
+    tiles[0], x = (
+        piped((128,), 64, 128, 1, resident=resident),
+        448 * torch.eye(128).to(DEVICE, BF16),
+    )
+    codes = random_bytes(64, 64)
+
+    if kind == "int4":
+        zeros = random_bytes(8, 4).view(torch.int32)
+        stored = weights.Int4(codes.view(torch.int32), 2.0 ** randn(64, 1).round(), zeros)
+        packed = nq.pack_int4_weight(*stored, layout="compressed-tensors")
+    else:
+        scales = random_bytes(64, 4, low=106, high=131)
+        scales[:, 0], scales[0, 1] = 130, 106 if kind == "mxfp4" else 100
+        packed = nq.pack_mxfp4_weight(*(stored := weights.Mxfp4(codes, scales)))
+
+    in_fp8 = packed.operand(x, runtime.target_of(x.device), True).decoder.fp8
+    got, want = both("linear", x, (packed, stored), input_quant="fp8_per_token")
+
+    assert in_fp8 == (kind != "mxfp4 far")
+    assert torch.equal(got, want)

@@ -108,10 +108,10 @@ def small(name):
 
 # With each layer, the most kernels that it may take; `docs/serving.md` states these.
 LAYERS = {
-    "gpt-oss-120b": (lambda: moe(128, 2880), 27),
-    "grouped": (grouped, 6),
-    "fp8 experts": (lambda: fp8_layer, 26),
-    "int4": (lambda: int4(4096, 14336), 13),
+    "gpt-oss-120b": (lambda: moe(128, 2880), 45),
+    "grouped": (grouped, 20),
+    "fp8 experts": (lambda: fp8_layer, 27),
+    "int4": (lambda: int4(4096, 14336), 15),
     "o_proj": (lambda: linear(7168, 16384), 16),
     "kv_a": (lambda: linear(576, 7168), 21),
     **{
