@@ -1,3 +1,4 @@
+import collections
 import gc
 import zlib
 
@@ -23,6 +24,26 @@ hypothesis.settings.register_profile(
     "thorough", hypothesis.settings.get_profile("quick"), max_examples=200
 )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--every", type=int, default=1, help="of each test that runs kernels, take every Nth case"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    seen, kept = collections.Counter(), []
+
+    for item in items:
+        name = item.nodeid.partition("[")[0]
+
+        if item.get_closest_marker("cpu") or seen[name] % config.getoption("every") == 0:
+            kept.append(item)
+
+        seen[name] += 1
+
+    items[:] = kept
 
 
 def pytest_collection_finish():

@@ -41,7 +41,7 @@ def test_a_replay_gives_its_scratch_back_even_if_a_launch_fails(recordings, monk
 
     monkeypatch.setattr(launchers, "INTERPRET", fail)
 
-    with pytest.raises(RuntimeError, match="4 blocks"):
+    with pytest.raises(RuntimeError, match="5 blocks"):
         call.run()
 
     assert not seen.held

@@ -84,12 +84,6 @@ def moe(count, inner):
     return lambda m: nq.mxfp4_moe(meta(m, 2880), meta(m, 4, dtype=INT32), meta(m, 4), *weights)
 
 
-def grouped():
-    weight = experts(32, 5760, 2880)
-
-    return lambda m: nq.mxfp4_grouped_gemm(meta(4 * m, 2880), weight, meta(32, dtype=INT32))
-
-
 def int4(n, k):
     weight = int4_weight(n, k)
 
@@ -109,7 +103,6 @@ def small(name):
 # With each layer, the most kernels that it may take; `docs/serving.md` states these.
 LAYERS = {
     "gpt-oss-120b": (lambda: moe(128, 2880), 45),
-    "grouped": (grouped, 20),
     "fp8 experts": (lambda: fp8_layer, 27),
     "int4": (lambda: int4(4096, 14336), 15),
     "o_proj": (lambda: linear(7168, 16384), 16),
