@@ -10,6 +10,7 @@ import torch
 from ntops_quant import reference, rms_norm_gated, runtime
 from ntops_quant.runtime.compiler import interpreter
 from ntops_quant.runtime.dispatch import entry
+from ntops_quant.runtime.target import HOPPER
 from tests import launchers
 from tests.calls import make
 from tests.support import BF16, assert_close, assert_same_bits, randn
@@ -41,7 +42,8 @@ def test_a_replay_gives_its_scratch_back_even_if_a_launch_fails(recordings, monk
 
     monkeypatch.setattr(launchers, "INTERPRET", fail)
 
-    with pytest.raises(RuntimeError, match="5 blocks"):
+    # Hopper's tiles need one more, for their list.
+    with pytest.raises(RuntimeError, match=f"{4 + HOPPER.fp8_dot} blocks"):
         call.run()
 
     assert not seen.held
