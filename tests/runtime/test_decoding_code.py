@@ -12,7 +12,8 @@ from ntops_quant.runtime.compiler.hopper import assembler
 from ntops_quant.runtime.target import HOPPER
 from tests import ordering
 from tests.machine_code import count, meta, mixes_rows, overwritten_operands, product_loops
-from tests.support import E4M3, F32
+from tests.runtime.test_compile import int4_weight, nvfp4_weight
+from tests.support import F32
 
 pytestmark = [
     pytest.mark.skipif(not HOPPER.tma, reason="needs a Triton for the Hopper back end"),
@@ -21,42 +22,30 @@ pytestmark = [
 ]
 
 
-def mxfp4(*rows, k):
+def mxfp4(*shape):
+    *rows, k = shape
+
     return nq.pack_mxfp4_weight(*(meta(*rows, k // size, dtype=torch.uint8) for size in (2, 32)))
 
 
-def int4(*rows, k):
-    codes, scales = meta(*rows, k // 8, dtype=torch.int32), meta(*rows, k // 128)
-
-    return nq.pack_int4_weight(codes, scales, layout="compressed-tensors")
-
-
-def nvfp4(*rows, k):
-    codes, scales = meta(*rows, k // 2, dtype=torch.uint8), meta(*rows, k // 16, dtype=E4M3)
-
-    return nq.pack_nvfp4_weight(codes, scales, meta(dtype=F32))
-
-
 def dense(weight, m, n):
-    nq.linear(meta(m, 2048), weight(n, k=2048))
+    nq.linear(meta(m, 2048), weight(n, 2048))
 
 
 def layer(weight, tokens, **options):
     routes = meta(tokens, 4).int(), meta(tokens, 4, dtype=F32)
-    nq.moe(
-        meta(tokens, 2048), *routes, weight(32, 2048, k=2048), weight(32, 2048, k=1024), **options
-    )
+    nq.moe(meta(tokens, 2048), *routes, weight(32, 2048, 2048), weight(32, 2048, 1024), **options)
 
 
 # A call, and which of its GEMMs to compile.
 KINDS = {
-    "dense, few rows": (lambda: dense(int4, 1, 28672), 0),
-    "dense, tall": (lambda: dense(nvfp4, 8192, 4096), 0),
+    "dense, few rows": (lambda: dense(int4_weight, 1, 28672), 0),
+    "dense, tall": (lambda: dense(nvfp4_weight, 8192, 4096), 0),
     "gathered, few rows": (lambda: layer(mxfp4, 16), 0),
     "gathered, wide": (lambda: layer(mxfp4, 8192, activation="swigluoai", limit=7.0), 0),
-    "scattered, short": (lambda: layer(int4, 16), 1),
+    "scattered, short": (lambda: layer(int4_weight, 16), 1),
     "FP8 by group": (lambda: layer(mxfp4, 8192, input_quant="fp8_per_group"), 0),
-    "FP8 by token": (lambda: layer(int4, 8192, input_quant="fp8_per_token"), 1),
+    "FP8 by token": (lambda: layer(int4_weight, 8192, input_quant="fp8_per_token"), 1),
 }
 
 

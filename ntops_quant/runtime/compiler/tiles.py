@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -33,6 +34,26 @@ class Place(NamedTuple):
     shape: tuple[int, ...]
     offsets: list[str]
     conditions: list[str]
+
+
+def cut(rows: Part, most: int) -> list[Part]:
+    """Cut a run of rows into powers of two of at `most` rows, the largest first."""
+    if not rows.size:
+        return []
+
+    size = 1 << min(most, rows.size).bit_length() - 1
+
+    return [Part(rows.first, size), *cut(Part(rows.first + size, rows.size - size), most)]
+
+
+def versions(count: str, tallest: int, heights: Sequence[int]) -> dict[int, str]:
+    """Return each height's `if`, which holds where it is the lowest that has `count` rows."""
+    ladder = sorted({tallest, *(height for height in heights if height < tallest)})
+
+    return {
+        height: f"if ({count} <= {height}) & ({count} > {below}):"
+        for below, height in itertools.pairwise([0, *ladder])
+    }
 
 
 def fits_one_grid(program: Program) -> bool:

@@ -3,6 +3,7 @@
 import ast
 import textwrap
 from collections.abc import Callable
+from typing import Any
 
 from ntops_quant.language.indices import ONCE
 from ntops_quant.runtime.compat import TRITON
@@ -33,8 +34,9 @@ def lower(program: Program, schedule: Loop, stages: int, target: Target) -> str 
 
     if (count := tiles.filled(program, loop)) is None:
         in_parts = loop.height & loop.height - 1 and product_loop.is_rowwise(loop, program)
+        parts: Any = tiles.cut(Part(0, loop.height), loop.height) if in_parts else [None]
 
-        return "\n".join(lines + writer.tile(_parts(loop.height) if in_parts else [None]))
+        return "\n".join(lines + writer.tile(parts))
 
     lines += [f"{_COUNT} = {_DEVICE}.warp_uniform({count}, {target.ptx})"]
 
@@ -43,12 +45,9 @@ def lower(program: Program, schedule: Loop, stages: int, target: Target) -> str 
 
         return "\n".join([*lines, f"if {_COUNT} > 0:", body])
 
-    heights = sorted({loop.height, *(h for h in schedule.heights if h < loop.height)})
-
-    for below, height in zip([0, *heights], heights, strict=False):
-        body = "\n".join(writer.tile(_parts(height)))
-        lines += [f"if ({_COUNT} <= {height}) & ({_COUNT} > {below}):"]
-        lines += [textwrap.indent(body, "    ")]
+    for height, test in tiles.versions(_COUNT, loop.height, schedule.heights).items():
+        body = "\n".join(writer.tile(tiles.cut(Part(0, height), height)))
+        lines += [test, textwrap.indent(body, "    ")]
 
     return "\n".join(lines)
 
@@ -232,13 +231,6 @@ def _is_plain_row(where: Place) -> bool:
     *others, last = where.shape
 
     return set(others) == {1} and last > 1 and not hasattr(where.tensor.source, "decode")
-
-
-def _parts(height: int) -> list[Part]:
-    """Cut `height` rows into powers of two, the largest first."""
-    sizes = [1 << bit for bit in reversed(range(height.bit_length())) if height >> bit & 1]
-
-    return [Part(sum(sizes[:i]), size) for i, size in enumerate(sizes)]
 
 
 def _reads_only_tiles(program: Program) -> bool:

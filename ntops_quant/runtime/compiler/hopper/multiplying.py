@@ -9,10 +9,9 @@ from ntops_quant.language.indices import ONCE
 from ntops_quant.runtime.compiler import product_loop
 from ntops_quant.runtime.compiler.front import parse
 from ntops_quant.runtime.compiler.hopper.form import ROWS, Form
-from ntops_quant.runtime.compiler.hopper.writer import Variant, Writer, indented
+from ntops_quant.runtime.compiler.hopper.writer import WAIT, Variant, Writer, indented
 from ntops_quant.runtime.compiler.tiles import Part, Place, place
 
-_WAIT = "mbarrier.wait(nq_full_ring.index(nq_stage), nq_phase)"
 _RELEASE = "nq_device.release(nq_empty_ring.index(nq_stage))"
 
 
@@ -46,7 +45,7 @@ class Multiplying(Writer):
 
         # A warpgroup without rows only hands the stages back.
         if self._form.filled and self._group:
-            body += ["else:", indented(self._if_filled(0, self._each_stage([_WAIT, _RELEASE])))]
+            body += ["else:", indented(self._if_filled(0, self._each_stage([WAIT, _RELEASE])))]
 
         instruction, lanes = [16, width, 32 // self._variant.itemsize], [256 // width, width // 8]
 
@@ -72,10 +71,10 @@ class Multiplying(Writer):
         # between them waits for the warp's loads. So those start right after the first product,
         # and a barrier of the warp keeps the assembler from moving them down to the next fence.
         if "left" in self._variant.copied:
-            lines += [_WAIT, "hopper.fence_async_shared()"]
+            lines += [WAIT, "hopper.fence_async_shared()"]
             products[0][0].extend([*loads, "nq_device.assembly('bar.warp.sync -1;')"])
         else:
-            lines += [*loads, _WAIT]
+            lines += [*loads, WAIT]
 
         # A stage's products are all in flight at once if they fit the registers, or else singly.
         lines += (line for start, _, _ in products for line in start * self._at_once)

@@ -10,6 +10,8 @@ from ntops_quant.runtime.compiler.product_loop import ProductLoop
 from ntops_quant.runtime.compiler.schedules import Pipeline
 from ntops_quant.runtime.compiler.tiles import INDEX
 
+WAIT = "mbarrier.wait(nq_full_ring.index(nq_stage), nq_phase)"
+
 
 class Variant(NamedTuple):
     """What depends on a launch's tensors."""

@@ -31,7 +31,7 @@ class Kernel:
     ) -> None:
         self._form = form.of(program, schedule)
         self._schedule, self._target, self._early = schedule, target, launch_dependents_early
-        self._built: dict[tuple[int, int], tuple[Any, list[str]]] = {}
+        self._built: dict[tuple[int, int], launching.Built] = {}
 
     def prepare(self, arguments: Mapping[str, Any]) -> launching.Launch:
         found, schedule = self._form, self._schedule

@@ -30,7 +30,7 @@ class Form(NamedTuple):
     @property
     def slabs(self) -> list[Part]:
         """The runs of rows that each have a ring in shared memory."""
-        return cut(Part(0, self.loop.height), _SLAB)
+        return tiles.cut(Part(0, self.loop.height), _SLAB)
 
     @property
     def copies(self) -> bool:
@@ -84,13 +84,3 @@ def of(program: Program, schedule: Pipeline) -> Form:
     filled = tiles.filled(program, loop) or f"gl.to_tensor({loop.height})"
 
     return Form(program, loop, left, segment_box(left), words, columns, output, filled)
-
-
-def cut(rows: Part, most: int) -> list[Part]:
-    """Cut a run of rows into powers of two, the largest first."""
-    if not rows.size:
-        return []
-
-    size = min(most, 1 << rows.size.bit_length() - 1)
-
-    return [Part(rows.first, size), *cut(Part(rows.first + size, rows.size - size), most)]

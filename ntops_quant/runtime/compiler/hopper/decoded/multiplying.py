@@ -9,23 +9,20 @@ import math
 from ntops_quant.language.indices import ONCE
 from ntops_quant.runtime.compiler import product_loop
 from ntops_quant.runtime.compiler.front import parse
-from ntops_quant.runtime.compiler.hopper.decoded.form import Form, cut
-from ntops_quant.runtime.compiler.hopper.writer import advance, each_stage, indented, lowering
+from ntops_quant.runtime.compiler.hopper.decoded.form import Form
+from ntops_quant.runtime.compiler.hopper.writer import WAIT, advance, each_stage, indented, lowering
 from ntops_quant.runtime.compiler.schedules import Pipeline
-from ntops_quant.runtime.compiler.tiles import Lowering, Part, Place, place
+from ntops_quant.runtime.compiler.tiles import Lowering, Part, Place, cut, place, versions
 
-_WAIT = "mbarrier.wait(nq_full_ring.index(nq_stage), nq_phase)"
 _OTHER_REGISTERS = 32  # What a thread needs besides its totals and its decoded weights.
 
 
 def tile(form: Form, schedule: Pipeline, itemsize: int, registers: int) -> list[str]:
     """A segment's last tile takes the lowest version of the loop that holds its rows."""
-    heights = sorted({form.loop.height, *(h for h in schedule.heights if h < form.loop.height)})
     lines = []
 
-    for below, height in zip([0, *heights], heights, strict=False):
-        lines += [f"if ({form.filled} <= {height}) & ({form.filled} > {below}):"]
-        lines += [indented(_Version(form, schedule, itemsize, registers, height).lines())]
+    for height, test in versions(form.filled, form.loop.height, schedule.heights).items():
+        lines += [test, indented(_Version(form, schedule, itemsize, registers, height).lines())]
 
     return lines
 
@@ -130,7 +127,7 @@ class _Version:
 
         # `cp.async` writes in the generic proxy, and `wgmma` reads in the async proxy.
         return [
-            _WAIT,
+            WAIT,
             *["hopper.fence_async_shared()"] * (not self._form.box),
             f"nq_weights = nq_device.as_left({weights}, nq_mma{part.size})",
         ]
@@ -157,9 +154,9 @@ class _Version:
     def _epilogue(self, part: Part) -> list[str]:
         program, output, sums = self._form.program, self._form.output, self._sums(part)
         lines = [
-            "nq_device.barrier()"
-        ]  # Values that change threads may pass through shared memory.
-        lines += [f"{self._term.total} = gl.permute(nq_total{part.first}, (1, 0))"]
+            "nq_device.barrier()",  # Values that change threads may pass through shared memory.
+            f"{self._term.total} = gl.permute(nq_total{part.first}, (1, 0))",
+        ]
 
         def lowered(node: ast.AST) -> str:
             return sums.lower(node, part, lambda where: self._read(where, part))
