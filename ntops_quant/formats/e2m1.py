@@ -27,12 +27,16 @@ def encode_e2m1(values: tl.tensor) -> tl.tensor:
     # The code is the least of three lines, each rounded by a sum that has no bits for a fraction.
     # The third slope, just under 0.3, passes 6.5 right after 5 and stays below 7.5.
     size = tl.abs(values)
-    steep = tl.fma(size, 2.0, 2.0**23).to(tl.int32, bitcast=True)
-    middle = (size + (2.0**23 + 2)).to(tl.int32, bitcast=True)
-    flat = tl.fma(size, 0.29999998, 2.0**23 + 5).to(tl.int32, bitcast=True)
-    sign = values.to(tl.int32, bitcast=True) >> 28 & 8
+    steep = tl.fma(size, 2.0, 2.0**23 + 4).to(tl.int32, bitcast=True)
+    middle = (size + (2.0**23 + 6)).to(tl.int32, bitcast=True)
+    flat = tl.fma(size, 0.29999998, 2.0**23 + 9).to(tl.int32, bitcast=True)
+    least = tl.minimum(tl.minimum(steep, middle), flat).to(tl.float32, bitcast=True)
 
-    return tl.minimum(tl.minimum(steep, middle), flat) | sign
+    # Each line lies 4 too high. Taking away a 4 with the value's sign adds 8 to a negative's code,
+    # in one logic instruction less than moving the sign bit there.
+    four = values.to(tl.int32, bitcast=True) & ~0x7FFFFFFF | 0x40800000
+
+    return (least - four.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True)
 
 
 @triton.jit

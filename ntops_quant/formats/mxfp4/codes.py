@@ -7,8 +7,9 @@ import triton.language as tl
 @triton.jit
 def mxfp4_scale(values: tl.tensor, mode: tl.constexpr) -> tl.tensor:
     """Return each group's E8M0 byte, in int32."""
-    # Compared as integers, NaN is the largest magnitude.
-    bits = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+    # Compared as integers, NaN is the largest magnitude. A shift drops the sign on the unit that
+    # multiplies, while a mask would queue at the busier one for logic.
+    bits = (tl.max(values.to(tl.uint32, bitcast=True) << 1, 1) >> 1).to(tl.int32)
 
     if mode == "ceil":
         least = tl.div_rn(bits.to(tl.float32, bitcast=True), 6.0).to(tl.int32, bitcast=True)
