@@ -181,6 +181,7 @@ def fp8_quant_per_block(
 
     # One kernel serves every row count. Up to the usual height, that of the block itself does.
     height = -1 if block[0] > max(rows, _USUAL_HEIGHT) else block[0]
+    tall = _USUAL_HEIGHT if height == -1 else height
     group = checks.group_size("block", block[1], width)
     runtime.kernel(
         block_kernel.premake,
@@ -192,7 +193,7 @@ def fp8_quant_per_block(
         fmt=fmt,
         pow2=bool(pow2_scale),
         native=target.fp8_dot,
-        **tuning.block_cast(_USUAL_HEIGHT if height == -1 else height, group)._asdict(),
+        **tuning.block_cast(x.numel(), tall, group, target.fp8_dot)._asdict(),
     )(
         q=q.view(torch.uint8).view(-1, rows, width),
         x=x,

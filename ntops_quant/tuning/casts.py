@@ -59,9 +59,15 @@ def silu_cast(elements: int, group: int) -> CastTiles:
     )
 
 
-def block_cast(height: int, group: int) -> CastTiles:
-    """A tile holds a block of 128 x 128 whole, with 64 values for each thread."""
+def block_cast(elements: int, height: int, group: int, native: bool) -> CastTiles:
+    """A tile holds a block of 128 x 128 whole.
+
+    With 128 values for each thread, three programs fit an SM's registers and hide each other's
+    reductions. A small call ends sooner with half as many values, and the encoder for chips without
+    `native` FP8 needs the registers.
+    """
     chunk = min(ceil_pow2(group), 1024)
     block = min(ceil_pow2(height), 16384 // chunk)
+    each = 128 if native and elements >= FILLS_THE_GPU else 64
 
-    return CastTiles(block, chunk, warps=min(max(block * chunk // 2048, 1), 8))
+    return CastTiles(block, chunk, warps=max(block * chunk // (32 * each), 1))

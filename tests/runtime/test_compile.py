@@ -438,7 +438,7 @@ def test_encoders_read_their_input_once_and_16_bytes_at_a_time(name):
     (code,) = compiled(lambda: ENCODERS[name](meta(ROWS, WIDTH)))
     whole_rows = "token" in name or "e5m6" in name
     tiles = tuning.cast(ROWS * WIDTH, WIDTH if whole_rows else 16, True, 4 if "4" in name else 8)
-    tiles = tuning.block_cast(128, 128) if "block" in name else tiles
+    tiles = tuning.block_cast(ROWS * WIDTH, 128, 128, True) if "block" in name else tiles
 
     assert 0 < count(code, WIDE_LOAD) <= tiles.block * tiles.chunk // (tiles.warps * 32 * 8)
     assert not count(code, SPILL)

@@ -35,7 +35,7 @@ def application(q, x, scales, fmt, pow2, native):
     factor = fp8.fp8_scale(largest, 1e-4, fmt, pow2)
 
     for i in range(x.shape[0]):
-        q[i] = fp8.encode_fp8(ntl.cast(x[i], ntl.float32) * ntl.div_rn(1.0, factor), fmt, native)
+        q[i] = fp8.encode_fp8(scaling.widen(x[i]) * ntl.div_rn(1.0, factor), fmt, native)
 
     scales = scaling.encode_scale(factor, scales.dtype)
 
