@@ -78,7 +78,7 @@ class Rows:
         self.ends, self.order = ends, order
         given = {"ids": self.ids, "expert_map": self.expert_map}
 
-        if self.count <= tuning.ONE_PASS_ROUTES:
+        if tuning.sorts_in_one_pass(self.count, self.experts, self.target):
             weights = _as_runs(prefetched) if self.target.tma and self.target.ptx else None
             self._kernel(
                 sort_routes.premake,

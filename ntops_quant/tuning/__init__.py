@@ -28,6 +28,7 @@ from ntops_quant.tuning.routes import (
     SortTiles,
     SumTiles,
     sort_routes,
+    sorts_in_one_pass,
     sum_routes,
 )
 from ntops_quant.tuning.weight_only import (

@@ -8,7 +8,7 @@ from ntops_quant.tuning.sizes import FILLS_THE_GPU, cdiv, ceil_pow2
 # Up to here, one tile spans all of an expert layer's routes, which then need no sorting.
 FEW_ROUTES = 16
 
-# Up to here, each program of the sort reads all the routes. Beyond, it takes a chunk of them.
+# Up to here, each program of the sort can read all the routes. Beyond, it takes a chunk of them.
 ONE_PASS_ROUTES, SORT_CHUNK = 4096, 128
 
 # Up to this many experts, a tile finds its own among their ends as quickly as in a list.
@@ -27,6 +27,11 @@ class SumTiles(NamedTuple):
 
 
 GATED_SUM = SumTiles(128, warps=4)
+
+
+def sorts_in_one_pass(routes: int, experts: int, target: Target) -> bool:
+    """Its time grows with the routes, times the experts of each program."""
+    return routes <= (ONE_PASS_ROUTES if experts <= target.processors else 1024)
 
 
 def sort_routes(routes: int, experts: int, target: Target) -> SortTiles:

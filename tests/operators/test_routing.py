@@ -3,6 +3,7 @@ import torch
 
 from ntops_quant import tuning
 from ntops_quant.layers import Rows
+from ntops_quant.runtime.target import HOPPER
 from tests.support import DEVICE
 
 
@@ -22,6 +23,12 @@ def test_the_sort_takes_the_last_route_at_each_size_of_block(routes, more):
 
     assert found.ends.tolist() == [len(ids) - 1, len(ids)]
     assert found.order.tolist() == list(range(len(ids)))
+
+
+def test_more_experts_than_processors_take_the_sort_in_chunks_sooner():
+    sizes = (1024, 512), (1025, 512), (4096, 128), (4097, 128)
+
+    assert [tuning.sorts_in_one_pass(*size, HOPPER) for size in sizes] == [True, False] * 2
 
 
 @pytest.mark.gpu
