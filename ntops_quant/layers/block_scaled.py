@@ -61,9 +61,14 @@ class BlockScaled(NamedTuple):
         return hidden
 
     def down(self, hidden: Scaled, rows: Rows, dtype: torch.dtype) -> torch.Tensor:
-        a, cast = self._input(hidden.values, True) if hidden.scale is None else (hidden, None)
+        # A pipeline cannot cast, and where the rule has one, it is the faster even so.
+        piped = gemm.ruled_tiles(self.weight, rows, "down", self.invariant, rows.target.tma).groups
+        a, cast = self._input(hidden.values, not piped) if hidden.scale is None else (hidden, None)
         y = runtime.empty(a.values, (rows.count, self.weight.values.shape[1]), dtype)
         tiles = gemm.expert_tiles(a, self.weight, rows, "down", self.invariant, bool(self.cast))
+
+        # A cast in between is too short a wait to fetch weights in.
+        tiles = tiles if a is hidden else tiles._replace(prefetch_steps=0)
 
         # Two programs fill an SM, so the sum's would all wait on the first few that come free.
         options = {"launch_dependents_early": tiles.resident == 1, "cast": cast}

@@ -66,12 +66,17 @@ def dense(
 def expert_tiles(
     a: Scaled, b: Scaled, rows: Rows, role: str, invariant: bool, in_fp8: bool
 ) -> tuning.Fp8Tiles:
+    tiles = ruled_tiles(b, rows, role, invariant, _takes_pipeline(a, b, rows.target, 128))
+
+    return tiles if in_fp8 else tuning.for_16_bits(tiles)
+
+
+def ruled_tiles(b: Scaled, rows: Rows, role: str, invariant: bool, tma: bool) -> tuning.Fp8Tiles:
+    """`tma` says whether the operands suit the Hopper back end."""
     searches = rows.few and len(rows.ids) > 1
-    tma = _takes_pipeline(a, b, rows.target, 128) and not searches
     count = tuning.INVARIANT_ROWS * rows.experts if invariant else rows.expected
     experts, n, k = b.values.shape
-    tiles = tuning.fp8_experts(count, experts, n, k, role, tma, rows.target)
-    tiles = tiles if in_fp8 else tuning.for_16_bits(tiles)
+    tiles = tuning.fp8_experts(count, experts, n, k, role, tma and not searches, rows.target)
 
     return tiles._replace(block_m=tuning.FEW_ROUTES) if searches else tiles
 

@@ -45,8 +45,8 @@ def _pipeline(
     steps, height, low = cdiv(k, 128), 64 if holds(64, per_expert) else 128, holds(32, per_expert)
 
     # Wide tiles would leave half of the SMs, or three quarters, without work.
-    if role == "gate_up" and waves < 1 / 2:
-        width = 32 if waves <= 1 / 4 else 64
+    if role == "gate_up" and (full := waves * math.ceil(per_expert / 64)) < 1 / 2:
+        width = 32 if full <= 1 / 4 else 64
 
         return pipeline_tiles(64, width, 1, math.gcd(steps, 2), band=1)._replace(listed=True)
 
@@ -54,20 +54,18 @@ def _pipeline(
     if role == "plain" and low and steps % 4 == 0 and waves > 1:
         return Fp8Tiles(64, 64, 1, 3, groups=1, steps=4, band=1, listed=True)
 
-    # With few rows, a down projection's pipeline needs three stages of two steps to fill, and
-    # several tiles for each SM to pay for its set-up. Wide gate/up tiles must have cast its rows.
-    # A shorter K pays in runs of two tiles, if the rows are scattered.
-    inner = n if role == "gate_up" else k
-    streams = (inner >= 3 * 256 or scattered) and inner % 256 == 0 and waves >= 4
-
+    # With few rows, a down projection's pipeline takes two steps to a stage, and needs a few tiles
+    # for each SM to pay for its set-up. With a short K and many tiles, it takes them in runs.
     if role == "down" and low:
-        run = math.gcd(cdiv(n, 128), 2) if steps < 6 else 1
+        run = 1 if steps >= 6 or waves < 16 else math.gcd(cdiv(n, 128), 2 if waves < 32 else 4)
+        tiles = _TWO_ON_AN_SM._replace(run=run, prefetch_steps=6)
 
-        return _TWO_ON_AN_SM._replace(run=run, prefetch_steps=6) if streams else None
+        return tiles if k % 256 == 0 and waves >= 3.5 else None
 
-    # Narrow tiles share out more evenly. Each tile of the down projection must then cast its rows,
-    # which is cheap for half a tile of rows and at most 16 tiles across.
-    narrow = per_expert <= 8 and k <= 16 * 128 and not streams
+    # Narrow tiles share out more evenly, but leave their results to a cast of its own. Wide ones
+    # win where there are many, if the experts are wide too or their rows are scattered.
+    wide = (n >= 3 * 256 or scattered) and n % 256 == 0 and waves >= 4
+    narrow = per_expert <= 8 and k <= 16 * 128 and not wide
 
     if role == "gate_up" and steps % 2 == 0 and narrow:
         return Fp8Tiles(64, 64, 1, 3, groups=1, steps=2, band=1, listed=True)

@@ -213,6 +213,17 @@ def test_no_gemm_reads_a_table_of_tiles_while_it_is_written():
     assert all(count(code, "UTMALDG") and not early_fetches(code) for code in (gate_up, down))
 
 
+def test_a_down_projection_after_narrow_tiles_takes_a_cast_and_the_pipeline():
+    with offline.compiling() as kernels:
+        fp8_layer(4)
+
+    *_, gate_up, cast, down, _ = kernels
+    code = list(offline.machine_code(down).values())
+
+    assert (gate_up.name, cast.name) == ("fp8_gated_gemm", "fp8_quant_per_group")
+    assert count(code, "UTMALDG") and not early_fetches(code)
+
+
 @pytest.mark.parametrize(("tokens", "then"), [(4, "int4_grouped_gemm"), (16, "list_tiles")])
 def test_the_sort_lets_a_small_kernel_start_early_but_no_gemm(tokens, then):
     weights = int4_weight(384, 512, 7168, group=32), int4_weight(384, 7168, 256, group=32)
