@@ -112,7 +112,10 @@ def packed_fp8(rows: float, group: int, step: int) -> PackedTiles:
     if step > 128:
         return tiles._replace(heights=(256, 192, 64), even=True)
 
-    return tiles._replace(heights=(192, 32), even=True, part=64)
+    # The greater height only just fits the registers, and pays where it spares a second tile.
+    heights = (208, 192, 32) if holds(208, rows, 1) and not holds(192, rows, 1) else (192, 32)
+
+    return tiles._replace(heights=heights, even=True, part=64)
 
 
 def mxfp4_grouped_gemm(
@@ -143,6 +146,10 @@ def mxfp4_grouped_gemm(
 
     heights = next((tall for most, tall in _HEIGHTS.items() if per_expert <= most), (128, 32))
 
+    # A lower tile leaves room for long steps, which pay in large matrices that they divide.
+    if heights == (32, 16) and holds(24, per_expert, 3) and k % 256 == 0 and min(n, k) >= 2048:
+        heights = 24, 16
+
     return _pipelined(heights, k)
 
 
@@ -164,7 +171,7 @@ def _pipelined(heights: tuple[int, ...], k: int) -> PackedTiles:
         )
 
     # Where the heights differ much in cost, the GPU shares the tiles out best.
-    return tiles._replace(block_n=128, block_k=256 if most <= 16 else 128, persistent=most <= 16)
+    return tiles._replace(block_n=128, block_k=256 if most <= 24 else 128, persistent=most <= 24)
 
 
 def _for_latency(rows: int, waves: float, k: int, role: str) -> PackedTiles:

@@ -98,10 +98,19 @@ def test_moe(kind, activation, tiles):
     assert_same_bits(got, next(both("moe", *layer, **options, **ACTIVATIONS[activation])))
 
 
+def test_low_tiles_with_long_steps(tiles):
+    counts, n, k = ((24, 0, 17, 3, 41) * 8, 2048, 2304) if ON_GPU else ((24, 3, 41), 128, 512)
+    x, offs = randn(sum(counts), k), torch.tensor(counts, device=DEVICE).cumsum(0)
+    tiles[0] = piped((24, 16), 128, 256, 2, resident=2, evict_first=True)
+
+    assert_close(*both("grouped_gemm", x, weight("mxfp4", len(counts), n, k), offs), BF16, 2**-9)
+
+
 @pytest.mark.parametrize(
     ("kind", "cast", "chosen"),
     [
         ("mxfp4", "fp8_per_group", piped((96, 16), 256, 128, 2, part=32)),
+        ("mxfp4", "fp8_per_group", piped((208, 192, 32), 128, 128, 2, even=True, part=64)),
         ("int4 128", "fp8_per_token", piped((144, 32), 128, 128, 2)),
         ("int4 zeros", "fp8_per_group", piped((16, 8), 64, 128, 1)),
     ],
