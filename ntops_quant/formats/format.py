@@ -69,6 +69,9 @@ class Format:
     weight: ClassVar[type[PackedWeight]]
     default: ClassVar[QuantSpec]  # For tensors of which the configuration says nothing.
     suffixes: ClassVar[dict[str, str]]  # By role, what follows a weight's name in a `state_dict`.
+    decodes: ClassVar[bool] = (
+        True  # Whether a GEMM decodes it, or multiplies the codes as they are.
+    )
     stores_shape: ClassVar[bool] = False  # Whether that also has `<name>_shape`.
     stacks_experts: ClassVar[bool] = False  # Whether others load gpt-oss's stacked experts.
 

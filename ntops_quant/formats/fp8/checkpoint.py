@@ -20,6 +20,7 @@ _BY_GROUP = QuantSpec("fp8", (128, 128), input_quant="fp8_per_group", pow2_scale
 
 class Fp8(Format):
     weight, default, scheme = Fp8Weight, _BY_GROUP, ("float", 8)
+    decodes = False
     suffixes: ClassVar = {"codes": "", "scales": "_scale_inv"}
     methods = "", "fp8", "mxfp8", "fbgemm_fp8"
     algorithms: ClassVar = {

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe import routed_experts
 from vllm.model_executor.utils import replace_parameter
 
 import ntops_quant
+from ntops_quant.formats.registry import FORMATS
 from ntops_quant.integrations.vllm import methods, modular, packed
 from ntops_quant.integrations.vllm.sources import Source
 
@@ -68,7 +69,7 @@ class Experts(methods.Method):
             "elastic expert parallelism is on": elastic,
             f"the backend {moe.moe_backend} was asked for": moe.moe_backend != "auto",
             "VLLM_HUMMING_INPUT_QUANT_CONFIG asks for Humming's own cast": (
-                source.spec.format != "fp8" and envs.VLLM_HUMMING_INPUT_QUANT_CONFIG
+                FORMATS[source.spec.format].decodes and envs.VLLM_HUMMING_INPUT_QUANT_CONFIG
             ),
             "AITER adds the shared experts to them": fused,
         }

@@ -43,7 +43,7 @@ class Method:
         """Return the kind of layer, and the operator that serves it."""
         kind, name = source.kind, source.spec.format
 
-        if source.spec.input_quant and name != "fp8":
+        if source.spec.input_quant and FORMATS[name].decodes:
             kind = f"{name.upper()} {{}} with FP8 inputs"
 
         return kind.format(cls.noun), f"{name}_{cls.suffix}"
