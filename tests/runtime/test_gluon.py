@@ -99,7 +99,7 @@ CASES = {
     "runs of a long K": lambda patch: grouped(patch, tiles(64, 64, 1, run=3), (70, 3)),
     "dense runs": lambda patch: dense(patch, tiles(64, 32, 1, 1, 2, run=3), m=70, n=96, k=256),
     "narrow layer": lambda patch: layer(patch, tiles(64, 64, 1, 2), None, tokens=20, inner=128),
-    "cast between pipelines": lambda patch: layer(
+    "layer with a cast": lambda patch: layer(
         patch, tiles(64, 64, 1, 2), tiles(64, 128, 1, 2, resident=2, run=2), tokens=20
     ),
 }
@@ -110,7 +110,7 @@ def test_a_pipeline_matches_the_reference(case, monkeypatch):
     sources = gluon.emulate(monkeypatch)
     CASES[case](monkeypatch)
 
-    assert len(sources) == (2 if case in ("layer", "tall layer") else 1)
+    assert len(sources) == (2 if case in ("layer", "tall layer", "layer with a cast") else 1)
     assert "by TMA" not in case or "nq_left_source" in sources[0]
 
 
