@@ -12,7 +12,7 @@ from ninetoothed import Tensor
 from benchmarks.options import ROOT
 from ntops_quant import runtime
 from ntops_quant.runtime import Loop, Pipeline, fallbacks
-from ntops_quant.runtime.compiler import offline
+from ntops_quant.runtime.compiler import launch, offline
 from ntops_quant.runtime.compiler.hopper import assembler
 from ntops_quant.runtime.target import HOPPER
 from tests import gluon
@@ -266,3 +266,28 @@ def test_the_assembler_is_the_newest_that_needs_no_newer_driver(monkeypatch, own
 
     assert assembler.ptxas().version == want
     assert assembler.ptx_version() == {"12.8": 87, "12.9": 88, "13.0": 90}[own]
+
+
+@NEEDS_GLUON
+@pytest.mark.cpu
+def test_a_pipeline_that_does_not_compile_is_tried_once(monkeypatch):
+    tried, stock = [], launch._Dispatcher.launch
+
+    def refuse(self, *arguments, **options):
+        if "ptx_version" not in options:
+            return stock(self, *arguments, **options)
+
+        tried.append(options)
+        raise launch._RefusedError("no such layout")
+
+    gluon.emulate(monkeypatch)
+    monkeypatch.setattr(runtime, "kernel", functools.cache(runtime.kernel))
+    monkeypatch.setattr(launch._Dispatcher, "launch", refuse)
+    monkeypatch.setattr(fallbacks, "reported", [])
+
+    for rows in (130, 140):
+        a, b, bias = (randn(*shape).cpu() for shape in ((rows, K), (N, K), (1, N)))
+        got = multiply(relu, a, b, bias, pipeline=Pipeline(2, 1, 3, 2))
+        assert_close(got, EXPECTED[relu](a.double() @ b.double().T, bias.double()), BF16)
+
+    assert len(tried) == 1 and "no such layout" in fallbacks.reported[0]

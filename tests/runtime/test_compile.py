@@ -218,7 +218,7 @@ def test_a_down_projection_after_narrow_tiles_takes_a_cast_and_the_pipeline():
         fp8_layer(4)
 
     *_, gate_up, cast, down, _ = kernels
-    code = list(offline.machine_code(down).values())
+    code = offline.machine_code(down)
 
     assert (gate_up.name, cast.name) == ("fp8_gated_gemm", "fp8_quant_per_group")
     assert count(code, "UTMALDG") and not early_fetches(code)

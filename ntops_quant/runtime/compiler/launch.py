@@ -72,6 +72,7 @@ def kernel(
     )
     plainer = _Settings(warps, 1, schedule), _Settings(min(warps, 4), 1, Loop())
     choices = list(dict.fromkeys([_Settings(warps, stages, schedule), *plainer]))
+    refused: set[int] = set()
 
     @functools.cache
     def variant(absent: frozenset[str]) -> tuple[Program, hopper.Kernel | None]:
@@ -116,8 +117,10 @@ def kernel(
                 dispatcher = _Dispatcher(found.function, target, program, assembler.assembling)
 
                 try:
-                    return dispatcher.launch(found.grid, *found.arguments, **found.options)
+                    if id(found.function) not in refused:
+                        return dispatcher.launch(found.grid, *found.arguments, **found.options)
                 except _RefusedError as refusal:
+                    refused.add(id(found.function))  # Triton would try again for each shape.
                     raise fallbacks.DeclinedError(f"a kernel that compiles ({refusal})") from None
 
         refusals: list[_RefusedError] = []
