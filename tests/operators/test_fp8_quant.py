@@ -261,6 +261,20 @@ def test_silu_is_torchs_for_every_input(dtype):
         torch.testing.assert_close(got, want, rtol=torch.finfo(dtype).eps, atol=2**-24 / 448)
 
 
+def cast_by_reciprocal(x, scale):
+    """The per-group cast of vLLM 0.35 and 0.36."""
+    return (x.float() * scale.reciprocal().repeat_interleave(128, -1)).clamp(-448, 448).to(E4M3)
+
+
+def test_a_group_is_divided_and_so_rarely_one_step_from_vllms():
+    x = randn(16, 4096)
+    q, scale = assert_matches_reference("fp8_quant_per_group", x)
+    steps = q.view(torch.uint8).int() - cast_by_reciprocal(x, scale).view(torch.uint8).int()
+
+    assert steps.abs().max() == 1
+    assert steps.count_nonzero() < 0.001 * x.numel()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, F16, F32])
 def test_bytes_equal_vllms(dtype):
@@ -279,27 +293,26 @@ def test_bytes_equal_vllms(dtype):
             )
             for ub in (None, bound)
         ),
-        *(
-            (
-                ntops_quant.fp8_quant_per_group(x, pow2_scale=pow2),
-                utils.per_token_group_quant_fp8(x, 128, use_ue8m0=pow2),
-            )
-            for pow2 in (False, True)
+        (
+            ntops_quant.fp8_quant_per_group(x, pow2_scale=True),
+            utils.per_token_group_quant_fp8(x, 128, use_ue8m0=True),
         ),
     ]
 
     product = x.new_empty(2048, 3584)
     torch.ops._C.silu_and_mul(product, x)
-    pairs += [
-        (
-            ntops_quant.silu_mul_fp8(x),
-            utils.per_token_group_quant_fp8(product, 128, use_ue8m0=False),
-        )
-    ]
+    pairs += [(ntops_quant.silu_mul_fp8(x), ntops_quant.fp8_quant_per_group(product))]
 
     for (q, scale), (their_q, their_scale) in pairs:
         assert_same_bits(scale, their_scale)
         assert_same_bits(q, their_q)
+
+    # By group, vLLM multiplies by the scale's reciprocal. That alone sets the codes apart.
+    q, scale = ntops_quant.fp8_quant_per_group(x)
+    their_q, their_scale = utils.per_token_group_quant_fp8(x, 128, use_ue8m0=False)
+    assert_same_bits(scale, their_scale)
+    assert_same_bits(their_q, cast_by_reciprocal(x, scale))
+    assert_same_bits(q, reference.fp8_quant_per_group(x)[0])
 
 
 @pytest.mark.parametrize(
