@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import ntops_quant
 from ntops_quant import reference, runtime
+from ntops_quant.reference import formats
 from tests.strategies import DTYPES, FORMATS, activations
 from tests.support import (
     BF16,
@@ -263,7 +264,9 @@ def test_silu_is_torchs_for_every_input(dtype):
 
 def cast_by_reciprocal(x, scale):
     """The per-group cast of vLLM 0.35 and 0.36."""
-    return (x.float() * scale.reciprocal().repeat_interleave(128, -1)).clamp(-448, 448).to(E4M3)
+    inverse = formats.per_element(formats.divide(1.0, scale), x.shape, (1, 128))
+
+    return formats.to_fp8(x.float() * inverse, "e4m3")
 
 
 def test_a_group_is_divided_and_so_rarely_one_step_from_vllms():
@@ -308,11 +311,10 @@ def test_bytes_equal_vllms(dtype):
         assert_same_bits(q, their_q)
 
     # By group, vLLM multiplies by the scale's reciprocal. That alone sets the codes apart.
-    q, scale = ntops_quant.fp8_quant_per_group(x)
+    _, scale = assert_matches_reference("fp8_quant_per_group", x)
     their_q, their_scale = utils.per_token_group_quant_fp8(x, 128, use_ue8m0=False)
     assert_same_bits(scale, their_scale)
     assert_same_bits(their_q, cast_by_reciprocal(x, scale))
-    assert_same_bits(q, reference.fp8_quant_per_group(x)[0])
 
 
 @pytest.mark.parametrize(
