@@ -61,6 +61,7 @@ class PackedTiles(NamedTuple):
     evict_first: bool = False
     part: int = 128
     persistent: bool = True
+    run: int = 1
 
     @property
     def height(self) -> int:
@@ -76,7 +77,7 @@ class PackedTiles(NamedTuple):
 
         # The back end takes as many stages as fit.
         if self.resident:
-            sizes = self.warps // 4, 1, 12, self.band, self.resident, self.evict_first
+            sizes = self.warps // 4, 1, 12, self.band, self.resident, self.evict_first, self.run
             settings["pipeline"] = Pipeline(
                 *sizes, heights=self.heights, part=self.part, persistent=self.persistent
             )

@@ -107,6 +107,32 @@ def test_low_tiles_with_long_steps(tiles):
 
 
 @pytest.mark.parametrize(
+    ("kind", "cast", "k", "chosen"),
+    [
+        ("int4", None, 256, piped((192, 160), 128, 64, 2, even=True)),
+        ("mxfp4", None, 256, piped((64, 16), 128, 64, 2)),
+        ("nvfp4", None, 448, piped((144, 32), 256, 64, 2)),
+        ("mxfp4", "fp8_per_group", 256, piped((144, 32), 128, 128, 2)),
+    ],
+    ids=["rows kept once", "rows kept several times", "too long to keep", "scales kept"],
+)
+def test_a_run_of_tiles_gives_the_bits_of_single_ones(kind, cast, k, chosen, tiles, monkeypatch):
+    """Each program takes several runs, and the last tile of a row is not whole."""
+    counts, run, across = ((190, 0, 3, 161, 400) * 20, 8, 16) if ON_GPU else ((161, 0, 3, 9), 4, 4)
+    x, offs = randn(sum(counts), k), torch.tensor(counts, device=DEVICE).cumsum(0)
+    n = across * chosen.block_n - 16
+    matrix, options = weight(kind, len(counts), n, k), {"bias": randn(len(counts), n)}
+    monkeypatch.setattr(tuning, "decodes_to_fp8", lambda *_: True)
+    results = []
+
+    for tiles[0] in (chosen, chosen._replace(run=run)):
+        runtime.forget_plans()
+        results += [nq.grouped_gemm(x, matrix[0], offs, input_quant=cast, **options)]
+
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize(
     ("kind", "cast", "chosen"),
     [
         ("mxfp4", "fp8_per_group", piped((96, 16), 256, 128, 2, part=32)),

@@ -88,20 +88,7 @@ def of(program: Program, groups: int, steps: int, run: int) -> Form:
 
     # By their addresses, since several factors may read one column.
     columns = {(id(p.tensor), *p.offsets): p for p in factors if p.shape == (loop.height, 1)}
-    *_, across = program.first.shape
-    require(
-        run == 1
-        or (
-            isinstance(across, int)
-            and across % run == 0
-            and not any(
-                f"{INDEX}{program.first.ndim - 1}" in text
-                for where in (left, *columns.values())
-                for text in (*where.offsets, *where.conditions)
-            )
-        ),
-        "whole runs of tiles, which share their left operand and their factors' columns",
-    )
+    require_runs(program, run, [left, *columns.values()])
     in_place = any(where.tensor is tensor for where in inputs for tensor in outputs)
     row = f"{INDEX}0 * {loop.height} + {LANE}0"
     movable = row in output.offsets and row in left.offsets and len(outputs) == 1 and not in_place
@@ -143,6 +130,17 @@ def replaced(source: str, old: str, new: str) -> str:
             return parse(new) if ast.unparse(node) == old else self.generic_visit(node)
 
     return ast.unparse(Replace().visit(ast.parse(source)))
+
+
+def require_runs(program: Program, run: int, kept: list[Place]) -> None:
+    """The tiles of a run lie side by side in the grid, and all read the `kept` places."""
+    *_, across = program.first.shape
+    column = f"{INDEX}{program.first.ndim - 1}"
+    moves = any(column in text for where in kept for text in (*where.offsets, *where.conditions))
+    require(
+        run == 1 or (isinstance(across, int) and across % run == 0 and not moves),
+        "whole runs of tiles, which share their left operand and their factors' columns",
+    )
 
 
 def reads(node: ast.AST, program: Program) -> Iterator[ast.expr]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ntops_quant.runtime.compiler.hopper.assembler import EVICT_FIRST
 from ntops_quant.runtime.compiler.hopper.form import Tile
-from ntops_quant.runtime.compiler.hopper.writer import Writer, indented, slab
+from ntops_quant.runtime.compiler.hopper.writer import Writer, filling, slab
 from ntops_quant.runtime.compiler.tiles import Part
 
 
@@ -16,18 +16,7 @@ class Loading(Writer):
     def lines(self) -> list[str]:
         variant = self._variant
         each = 16 // variant.itemsize  # What a thread copies at a time.
-        iteration = [
-            "mbarrier.wait(nq_empty_ring.index(nq_stage), nq_phase ^ 1)",
-            "nq_ready = nq_full_ring.index(nq_stage)",
-        ]
-
-        # If a step always meets the same stage, a run's later tiles find the left operand there.
-        if variant.schedule.run > 1 and self._stages % self._iterations == 0:
-            fresh = f"if nq_nth < {self._stages // self._iterations}:"
-            iteration += [fresh, indented(self._fill(True)), "else:", indented(self._fill(False))]
-        else:
-            iteration += self._fill(True)
-
+        iteration = filling(self._fill, variant.schedule, self._iterations)
         iteration += ["async_copy.mbarrier_arrive(nq_ready, False)"] * bool(variant.copied)
 
         return [

@@ -1,6 +1,7 @@
 """What all of a pipeline's warps have in common: the ring of stages, and the loop over tiles."""
 
 import textwrap
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ntops_quant.runtime.compiler import tiles
@@ -67,6 +68,43 @@ def each_tile(body: list[str], hoisting: bool = True) -> list[str]:
     return ["nq_stage, nq_phase = 0, 0", f"for nq_tile in {loop}:", indented(body)]
 
 
+def first_of_run(program: Program, number: str, schedule: Pipeline) -> list[str]:
+    """Find a tile in the grid, or the first tile of a run."""
+    if schedule.run > 1:
+        return tiles.indices(program, f"({number} * {schedule.run})", 1)
+
+    return tiles.indices(program, number, schedule.band)
+
+
+def each_of_run(program: Program, run: int, body: list[str]) -> list[str]:
+    """What does not depend on the column is hoisted out of this loop."""
+    if run == 1:
+        return body
+
+    column = f"{INDEX}{program.first.ndim - 1}"
+    inner = indented([f"{column} = nq_first + nq_nth", *body])
+
+    return [f"nq_first = {column}", f"for nq_nth in range({run}):", inner]
+
+
+def filling(fill: Callable[[bool], list[str]], schedule: Pipeline, iterations: int) -> list[str]:
+    """Wait for an empty stage, and `fill` it with or without the left operand.
+
+    If a step always meets the same stage, a run's later tiles find the left operand there.
+    """
+    lines = [
+        "mbarrier.wait(nq_empty_ring.index(nq_stage), nq_phase ^ 1)",
+        "nq_ready = nq_full_ring.index(nq_stage)",
+    ]
+
+    if schedule.run == 1 or schedule.stages % iterations:
+        return lines + fill(True)
+
+    fresh = f"if nq_nth < {schedule.stages // iterations}:"
+
+    return [*lines, fresh, indented(fill(True)), "else:", indented(fill(False))]
+
+
 class Writer:
     def __init__(self, form: Form, variant: Variant) -> None:
         self._form, self._variant, self._loop = form, variant, form.loop
@@ -80,13 +118,8 @@ class Writer:
         return each_stage(body, self._iterations, self._stages)
 
     def _each_tile(self, body: list[str]) -> list[str]:
-        lines, run = self._indices("nq_tile"), self._variant.schedule.run
-
-        # What does not depend on the column is hoisted out of this loop.
-        if run > 1:
-            column = f"{INDEX}{self._form.program.first.ndim - 1}"
-            inner = indented([f"{column} = nq_first + nq_nth", *body])
-            body = [f"nq_first = {column}", f"for nq_nth in range({run}):", inner]
+        lines = self._indices("nq_tile")
+        body = each_of_run(self._form.program, self._variant.schedule.run, body)
 
         # TMA is slow to fill in rows that do not exist, so the last tile overlaps the one before.
         if self._form.rows:
@@ -97,11 +130,7 @@ class Writer:
         return each_tile([*lines, *body])
 
     def _indices(self, number: str) -> list[str]:
-        """Find a tile in the grid, or the first tile of a run."""
-        if (run := self._variant.schedule.run) > 1:
-            return tiles.indices(self._form.program, f"({number} * {run})", 1)
-
-        return tiles.indices(self._form.program, number, self._band)
+        return first_of_run(self._form.program, number, self._variant.schedule)
 
     def _if_filled(self, row: int, body: list[str]) -> list[str]:
         """Run `body` unless the tile's segment ends before `row`."""

@@ -14,7 +14,7 @@ from ntops_quant.runtime.compiler import tiles
 from ntops_quant.runtime.compiler.front import Program
 from ntops_quant.runtime.compiler.hopper import assembler, launching, source
 from ntops_quant.runtime.compiler.hopper.decoded import form, loading, multiplying
-from ntops_quant.runtime.compiler.hopper.writer import each_tile
+from ntops_quant.runtime.compiler.hopper.writer import each_tile, first_of_run
 from ntops_quant.runtime.compiler.schedules import Pipeline
 from ntops_quant.runtime.compiler.tma import can_copy
 from ntops_quant.runtime.fallbacks import require
@@ -60,7 +60,7 @@ class Kernel:
             for i, (_, rows) in enumerate(found.slabs):
                 made[f"nq_left{i}_source"] = launching.descriptor(arguments, box, rows, depth)
 
-        count = launching.tile_count(found.program, arguments)
+        count = launching.tile_count(found.program, arguments) // schedule.run
         programs = (
             min(count, self._target.processors * schedule.resident)
             if schedule.persistent
@@ -79,6 +79,11 @@ class Kernel:
         room -= _CONVERSION_BYTES * schedule.groups
         stages = min(schedule.stages, room // found.stage_bytes(itemsize))
         require(stages > 1, "two stages that fit into shared memory")
+
+        # With a whole number of tiles' steps in the stages, a run keeps its left operand there.
+        if schedule.run > 1 and stages > found.loop.steps:
+            stages -= stages % found.loop.steps
+
         schedule = schedule._replace(stages=stages)
 
         def copies(name: str, where: tiles.Place, *shape: int) -> str:
@@ -104,7 +109,7 @@ class Kernel:
             f"nq_full_ring = nq_device.barriers({stages}, {1 + 128 * found.copies})",
             f"nq_empty_ring = nq_device.barriers({stages}, {4 * schedule.groups})",
         ]
-        indices = tiles.indices(found.program, "nq_tile", schedule.band)
+        indices = first_of_run(found.program, "nq_tile", schedule)
         warps = 4 if found.copies else 1, *self._registers()[1:]
         bodies = {
             "multiply_0": multiplying.tile(found, schedule, itemsize, warps[1]),

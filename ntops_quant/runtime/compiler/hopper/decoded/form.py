@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ntops_quant.runtime.compiler import product_loop, tiles
 from ntops_quant.runtime.compiler.front import Program, names, parse
 from ntops_quant.runtime.compiler.hopper.boxes import Box, segment_box, whole_box
-from ntops_quant.runtime.compiler.hopper.form import ROWS, reads
+from ntops_quant.runtime.compiler.hopper.form import ROWS, reads, require_runs
 from ntops_quant.runtime.compiler.product_loop import ProductLoop
 from ntops_quant.runtime.compiler.schedules import Pipeline
 from ntops_quant.runtime.compiler.tiles import Part, Place
@@ -80,6 +80,7 @@ def of(program: Program, schedule: Pipeline) -> Form:
         f"one step in a stage, and {ROWS} or {2 * ROWS} columns for each warpgroup, whose total"
         " fits its registers",
     )
+    require_runs(program, schedule.run, [left, *columns])
     output = tiles.place(program, loop, parse(next(iter(program.tensors))))
     filled = tiles.filled(program, loop) or f"gl.to_tensor({loop.height})"
 

@@ -1,12 +1,19 @@
 """Writes the code of the warps that fill the stages of the pipeline for decoded operands."""
 
+import functools
 import math
 
 from ntops_quant.runtime.compiler.front import substituted
 from ntops_quant.runtime.compiler.hopper.assembler import EVICT_FIRST
 from ntops_quant.runtime.compiler.hopper.decoded.form import Form
 from ntops_quant.runtime.compiler.hopper.loading import by_tma
-from ntops_quant.runtime.compiler.hopper.writer import each_stage, indented, lowering
+from ntops_quant.runtime.compiler.hopper.writer import (
+    each_of_run,
+    each_stage,
+    filling,
+    indented,
+    lowering,
+)
 from ntops_quant.runtime.compiler.schedules import Pipeline
 from ntops_quant.runtime.compiler.tiles import Part
 
@@ -19,22 +26,25 @@ def tile(form: Form, schedule: Pipeline, itemsize: int) -> list[str]:
     ]
 
     for i, (first, size) in enumerate(form.slabs):
-        stage = "\n".join(_stage(form, schedule, itemsize, form.slabs[: i + 1]))
-        stage = substituted(stage, {form.loop.counter: "nq_iteration"})
+        fill = functools.partial(_fill, form, schedule, itemsize, form.slabs[: i + 1])
+        stage = filling(fill, schedule, form.loop.steps)
+        stage += ["async_copy.mbarrier_arrive(nq_ready, False)"] * form.copies
+        step = substituted("\n".join(stage), {form.loop.counter: "nq_iteration"})
+        loop = each_stage([step], form.loop.steps, schedule.stages)
         lines += [f"if ({form.filled} > {first}) & ({form.filled} <= {first + size}):"]
-        lines += [indented(each_stage([stage], form.loop.steps, schedule.stages))]
+        lines += [indented(each_of_run(form.program, schedule.run, loop))]
 
     return lines
 
 
-def _stage(form: Form, schedule: Pipeline, itemsize: int, slabs: list[Part]) -> list[str]:
+def _fill(
+    form: Form, schedule: Pipeline, itemsize: int, slabs: list[Part], left: bool
+) -> list[str]:
+    """Start a stage's loads, with or without the `left` operand and the factor's columns."""
+    slabs = slabs if left else []
     size = sum(math.prod(where.shape) * 4 for where, _ in form.words)
     size += sum(slab.size for slab in slabs) * form.left.shape[1] * itemsize * bool(form.box)
-    lines = [
-        "mbarrier.wait(nq_empty_ring.index(nq_stage), nq_phase ^ 1)",
-        "nq_ready = nq_full_ring.index(nq_stage)",
-        f"mbarrier.expect(nq_ready, {size})",
-    ]
+    lines = [f"mbarrier.expect(nq_ready, {size})"]
 
     for i, (_, box) in enumerate(form.words):
         lines += [f"nq_device.assembly({EVICT_FIRST!r})"] * schedule.evict_first
@@ -52,4 +62,4 @@ def _stage(form: Form, schedule: Pipeline, itemsize: int, slabs: list[Part]) -> 
             address = lowering(form.program, form.loop, layout, rank).address(where, slab)
             lines += [f"nq_device.copy(nq_{name}_ring.index(nq_stage), {address})"]
 
-    return lines + ["async_copy.mbarrier_arrive(nq_ready, False)"] * form.copies
+    return lines

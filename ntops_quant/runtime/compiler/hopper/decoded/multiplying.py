@@ -10,7 +10,14 @@ from ntops_quant.language.indices import ONCE
 from ntops_quant.runtime.compiler import product_loop
 from ntops_quant.runtime.compiler.front import parse
 from ntops_quant.runtime.compiler.hopper.decoded.form import Form
-from ntops_quant.runtime.compiler.hopper.writer import WAIT, advance, each_stage, indented, lowering
+from ntops_quant.runtime.compiler.hopper.writer import (
+    WAIT,
+    advance,
+    each_of_run,
+    each_stage,
+    indented,
+    lowering,
+)
 from ntops_quant.runtime.compiler.schedules import Pipeline
 from ntops_quant.runtime.compiler.tiles import Lowering, Part, Place, cut, place, versions
 
@@ -55,18 +62,17 @@ class _Version:
                 f"nq_sums{size}: gl.constexpr = gl.permute(nq_zero{size}, (1, 0)).type.layout",
             ]
 
-        start += (f"nq_total{first} = nq_zero{size}" for first, size in self._parts)
+        totals = [f"nq_total{first} = nq_zero{size}" for first, size in self._parts]
         loop = self._scaled_loop(factor) if (factor := self._term.factor) else self._plain_loop()
         epilogue = [line for part in self._parts for line in self._epilogue(part)]
         rows, column = ([1, 8], [32 // lanes, lanes], [warps, 1]), ([1, 1], [32, 1], [warps, 1])
+        body = [*totals, *(f"_ = {load}" for load in self._early), *loop, *epilogue]
 
         return [
             f"nq_rows: gl.constexpr = gl.BlockedLayout{(*rows, [1, 0])}",
             f"nq_column: gl.constexpr = gl.BlockedLayout{(*column, [0, 1])}",
             *start,
-            *(f"_ = {load}" for load in self._early),
-            *loop,
-            *epilogue,
+            *each_of_run(self._form.program, self._schedule.run, body),
         ]
 
     def _plain_loop(self) -> list[str]:
