@@ -1,6 +1,7 @@
 """Tiles of the GEMMs that decode 4-bit weights. Each limit is a crossover measured on Hopper."""
 
 import itertools
+import math
 from typing import Any, NamedTuple
 
 from ntops_quant.runtime import Loop, Pipeline, Target
@@ -151,7 +152,24 @@ def mxfp4_grouped_gemm(
     if heights == (32, 16) and holds(24, per_expert, 3) and k % 256 == 0 and min(n, k) >= 2048:
         heights = 24, 16
 
-    return _pipelined(heights, k)
+    tiles = _pipelined(heights, k)
+
+    if role == "down" and k <= _SHORT_K // 2:
+        busy = max(min(rows, experts), rows / tiles.heights[0])
+
+        return _in_runs(tiles, busy, cdiv(n, tiles.block_n), target)
+
+    return tiles
+
+
+def _in_runs(tiles: PackedTiles, busy: float, across: int, target: Target) -> PackedTiles:
+    """There are `busy` rows of tiles. A run of tiles in one of them loads its input once.
+
+    Each program needs several runs, or the last ones would leave most SMs idle.
+    """
+    each = busy * across / (target.processors * (tiles.resident or 1))
+
+    return tiles._replace(run=math.gcd(across, 8 if each >= 128 else 4 if each >= 8 else 1))
 
 
 def _pipelined(heights: tuple[int, ...], k: int) -> PackedTiles:
@@ -188,6 +206,10 @@ def _for_latency(rows: int, waves: float, k: int, role: str) -> PackedTiles:
     # With a short K, a program's start counts, and these tiles still give each SM several.
     if role == "down" and k <= _SHORT_K and waves >= 16:
         return PackedTiles((16,), 256, 64, warps=4, stages=4, overlap=False, registers=96)
+
+    # Up to four programs leave an SM room for long steps, which halve the waits.
+    if 2 <= waves < 4 and k >= 2 * _SHORT_K and k % 256 == 0:
+        return PackedTiles((16,), 64, 256, warps=4, stages=4, overlap=False)
 
     # The sum of the routes also adds up splits, which keep every SM loading for few routes.
     split = role == "down" and k > _SHORT_K and waves < 2

@@ -37,6 +37,11 @@ def layer(weight, tokens, **options):
     nq.moe(meta(tokens, 2048), *routes, weight(32, 2048, 2048), weight(32, 2048, 1024), **options)
 
 
+def narrow_layer(weight, tokens):
+    routes = meta(tokens, 8).int(), meta(tokens, 8, dtype=F32)
+    nq.moe(meta(tokens, 7168), *routes, weight(384, 512, 7168), weight(384, 7168, 256))
+
+
 # A call, and which of its GEMMs to compile.
 KINDS = {
     "dense, few rows": (lambda: dense(int4_weight, 1, 28672), 0),
@@ -44,6 +49,7 @@ KINDS = {
     "gathered, few rows": (lambda: layer(mxfp4, 16), 0),
     "gathered, wide": (lambda: layer(mxfp4, 8192, activation="swigluoai", limit=7.0), 0),
     "scattered, short": (lambda: layer(int4_weight, 16), 1),
+    "scattered, in runs": (lambda: narrow_layer(int4_weight, 8192), 1),
     "FP8 by group": (lambda: layer(mxfp4, 8192, input_quant="fp8_per_group"), 0),
     "FP8 by token": (lambda: layer(int4_weight, 8192, input_quant="fp8_per_token"), 1),
 }
@@ -75,4 +81,7 @@ def test_a_pipeline_has_no_race_and_keeps_its_speed(kind, monkeypatch):
     # Short of registers, the assembler would wait for each of a step's instructions.
     assert 3 * count(code, "WARPGROUP.DEPBAR") <= count(code, "GMMA")
     assert (loops := product_loops(code))
-    assert not any(count(loop, r"\bBAR\.|STL|LDL") for loop in loops)
+
+    # A run's loop has all of a tile's steps, and so its epilogue's barriers too.
+    slow = "STL|LDL" if "in runs" in kind else r"\bBAR\.|STL|LDL"
+    assert not any(count(loop, slow) for loop in loops)
