@@ -53,9 +53,9 @@ class Fp8Moe(Routed):
 MODELS = (256, 7168, 256, 8), (128, 2048, 768, 8), (512, 2048, 512, 10)
 CASES = (
     *(Fp8Moe(tokens, *sizes) for sizes in MODELS for tokens in (1, 16, 128, 1024, 8192)),
-    *(Fp8Moe(tokens, *MODELS[0], headline=False) for tokens in (4, 3000)),
+    *(Fp8Moe(tokens, *MODELS[0], headline=False) for tokens in (2, 4, 3000)),
     Fp8Moe(2048, *MODELS[0], skewed=True, headline=False),
-    *(Fp8Moe(tokens, *MODELS[1], headline=False) for tokens in (4, 48, 384, 3000)),
+    *(Fp8Moe(tokens, *MODELS[1], headline=False) for tokens in (2, 4, 48, 384, 3000)),
     Fp8Moe(128, *MODELS[1], skewed=True, headline=False),
     Fp8Moe(3000, *MODELS[2], headline=False),
     # Few wide experts, and DeepSeek-V2-Lite's.

@@ -9,6 +9,7 @@ from ntops_quant.formats.operands import Scaled
 from ntops_quant.kernels.device.activation import gated, relu2
 from ntops_quant.language.functions import DeviceFunction
 from ntops_quant.layers import block_scaled_gemm as gemm
+from ntops_quant.layers import splits
 from ntops_quant.layers.activation import Activation
 from ntops_quant.layers.cast import Cast
 from ntops_quant.layers.rows import Rows
@@ -43,6 +44,10 @@ class BlockScaled(NamedTuple):
         weights = self._halves(activation) if two else {"b": (self.weight, self.bias)}
         b, _ = next(iter(weights.values()))
         tiles = gemm.expert_tiles(a, b, rows, "gate_up", self.invariant, bool(self.cast))
+
+        if tiles.splits > 1:
+            return splits.activated(x, self._partials(a, rows, tiles), activation, next_cast)
+
         shape = rows.count, b.values.shape[1]
         options: dict[str, Any] = {"launch_dependents_early": not rows.few, "activate": relu2}
 
@@ -75,6 +80,15 @@ class BlockScaled(NamedTuple):
         gemm.by_expert(a, {"b": (self.weight, self.bias)}, rows, tiles, "down", options, y=y)
 
         return y
+
+    def _partials(self, a: Scaled, rows: Rows, tiles: tuning.Fp8Tiles) -> torch.Tensor:
+        """Return the first projection of each split of K, as `[splits, rows, N]`."""
+        shape = rows.count, tiles.splits, self.weight.values.shape[1]
+        y = runtime.empty(a.values, shape, torch.float32)
+        options = {"launch_dependents_early": True}
+        gemm.by_expert(a, {"b": (self.weight, self.bias)}, rows, tiles, "gate_up", options, y=y)
+
+        return y.transpose(0, 1)
 
     def _input(self, x: torch.Tensor, inside: bool = False) -> tuple[Scaled, DeviceFunction | None]:
         """Return the left operand, and any cast that is left for the GEMM to do `inside`."""

@@ -114,6 +114,7 @@ def by_expert(
         blocks=(a.block, b.block),
         decoders=(left_decoder, right_decoder),
         step=step_of(a, b),
+        splits=tiles.splits,
         gated=len(weights) == 2,
         **{"name": "fp8_grouped_gemm", "activate": None, "cast": None} | options,
         **located | tiles.settings(),

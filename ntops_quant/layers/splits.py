@@ -3,9 +3,11 @@
 import torch
 
 from ntops_quant import runtime, tuning
+from ntops_quant.formats.operands import Scaled
 from ntops_quant.kernels.device.activation import gated
 from ntops_quant.kernels.gemm import sum_splits
 from ntops_quant.layers.activation import Activation
+from ntops_quant.layers.cast import Cast
 
 
 def add_up(y: torch.Tensor, partials: torch.Tensor, bias: torch.Tensor | None) -> None:
@@ -17,13 +19,28 @@ def add_up(y: torch.Tensor, partials: torch.Tensor, bias: torch.Tensor | None) -
     )
 
 
-def activate(y: torch.Tensor, partials: torch.Tensor, activation: Activation) -> None:
+def activated(
+    x: torch.Tensor, partials: torch.Tensor, activation: Activation, next_cast: Cast | None
+) -> Scaled:
+    """Return the activations in the dtype of `x`, or cast if a program's block is one group."""
     gates, ups = activation.split(partials, 2)
-    sizes = {"n": y.shape[1], "splits": len(partials), **tuning.GATED_SUM._asdict()}
+    (count, rows, n), target, tiles = gates.shape, runtime.target_of(x.device), tuning.GATED_SUM
+
+    if next_cast and next_cast.group == tiles.block:
+        hidden, cast = next_cast.empty(x, rows, n), next_cast.of_results(x.dtype, target)
+        y = hidden.values.view(torch.uint8)
+    else:
+        hidden, cast = Scaled(y := runtime.empty(x, (rows, n))), None
+
     runtime.kernel(
         sum_splits.premake_gated,
-        runtime.target_of(y.device),
+        target,
         launch_dependents_early=True,
+        n=n,
+        splits=count,
         activate=activation.of(gated),
-        **sizes,
-    )(y=y, gates=gates, ups=ups, **activation.scalars)
+        cast=cast,
+        **tiles._asdict(),
+    )(y=y, y_scales=hidden.scale, gates=gates, ups=ups, **activation.scalars)
+
+    return hidden

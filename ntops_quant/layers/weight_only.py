@@ -56,9 +56,8 @@ class WeightOnly(NamedTuple):
         if tiles.splits > 1:
             partials = runtime.empty(x, (rows.count, tiles.splits, n), torch.float32)
             self._launch(Scaled(partials), a, rows, tiles, "gate_up", True)
-            splits.activate(y := runtime.empty(x, shape), partials.transpose(0, 1), activation)
 
-            return Scaled(y)
+            return splits.activated(x, partials.transpose(0, 1), activation, None)
 
         # A tile whose results are one whole group casts them, if the next product is in FP8.
         whole = 0 if n % tiles.block_n else tiles.block_n // activation.rows

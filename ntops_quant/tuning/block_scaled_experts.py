@@ -4,7 +4,7 @@ import math
 
 from ntops_quant.runtime import Target
 from ntops_quant.tuning.block_scaled import Fp8Tiles, pipeline_tiles
-from ntops_quant.tuning.routes import QUICK_SEARCH
+from ntops_quant.tuning.routes import FEW_ROUTES, QUICK_SEARCH
 from ntops_quant.tuning.sizes import cdiv, holds
 
 # For `batch_invariant`, every batch takes the tiles of this many rows for an expert: a pipeline of
@@ -15,6 +15,8 @@ INVARIANT_ROWS = 32
 # memory sets the pace.
 _STREAMING_ROWS = 80
 
+_SPLIT_STEPS = 8  # The fewest that each split of K needs to pay for its start.
+
 _TWO_ON_AN_SM = Fp8Tiles(64, 128, 1, 2, groups=1, steps=2, band=1, resident=2, listed=True)
 
 
@@ -23,19 +25,49 @@ def fp8_experts(
 ) -> Fp8Tiles:
     """The tile's height follows the mean number of rows for an expert.
 
-    For the `role` "gate_up", a tile has `block_n` of the gate rows and as many of the up rows.
+    For the `role` "gate_up", a tile has `block_n` of the gate rows and as many of the up rows. With
+    `splits`, it has `block_n` rows of either kind, and a kernel of its own activates their sums.
     """
     per_expert = rows / experts
     wide = min(rows, experts) * cdiv(n, 128)  # The tiles, if each busy expert has one row of them.
     scattered = 96 <= rows <= experts
-    tiles = _pipeline(per_expert, wide / target.processors, scattered, n, k, role) if tma else None
+    waves = wide / target.processors
+    tiles = _for_latency(waves, k, role, tma) if rows <= FEW_ROUTES and target.fp8_dot else None
+
+    if tma and not tiles:
+        tiles = _pipeline(per_expert, waves, scattered, n, k, role)
 
     if tiles and per_expert > 128:
         tiles = _for_many_rows(tiles, rows, experts, n, k, role, target.processors)
 
-    tiles = tiles or _transposed(per_expert, wide < target.processors, experts, role, target)
+    tiles = tiles or _transposed(per_expert, waves < 1, experts, role, target)
 
     return tiles._replace(evict_first=per_expert <= _STREAMING_ROWS)
+
+
+def _for_latency(waves: float, k: int, role: str, tma: bool) -> Fp8Tiles | None:
+    """A token or two give too few wide tiles to fill the GPU, so take narrow ones and split K."""
+    steps = cdiv(k, 128)
+
+    if role == "down" and waves < 3.5:
+        return Fp8Tiles(16, 64, 1, 3 if steps <= 4 else 4, band=1, swap=True)
+
+    options = [count for count in (2, 4) if steps >= count * _SPLIT_STEPS]
+
+    if role != "gate_up" or waves >= (1 / 2 if tma else 1) or not options:
+        return None
+
+    if not tma:
+        return Fp8Tiles(16, 64, options[-1], 3, band=1, swap=True)
+
+    # A wide tile makes four of these. Take the splits for which the busiest SM ends first.
+    even = (count for count in options if steps % count == 0)
+    splits = min(even, key=lambda count: math.ceil(4 * waves * count) / count, default=None)
+
+    if splits is None:
+        return None
+
+    return pipeline_tiles(64, 64, splits, steps // splits, band=1)._replace(listed=True)
 
 
 def _pipeline(

@@ -221,6 +221,7 @@ def test_few_rows_with_a_long_down_projection_and_any_first_route(tokens, first)
     [
         *((2200, 9216 // inner, 7104, inner, 8) for inner in (128, 384, 640, 768)),
         (16, 256, 1024, 512, 8),
+        *((tokens, 16, 7168, 256, 8) for tokens in (1, 2)),
         (4, 64, 2048, 512, 8),
         (16, 128, 7168, 256, 8),
         (2000, 16, 1024, 384, 2),

@@ -2,13 +2,15 @@
 
 import copy
 import io
+from unittest import mock
 
 import pytest
 import torch
 
 import ntops_quant as nq
-from ntops_quant import reference
+from ntops_quant import reference, runtime
 from ntops_quant.formats.mxfp4 import tile
+from ntops_quant.layers import splits
 from ntops_quant.reference import weights
 from tests.support import (
     BF16,
@@ -147,6 +149,35 @@ def test_moe_with_biases(gate_up, down, cast, activation, tokens):
     options |= {"weights_on_input": activation in ("relu2", "swigluoai_halves")}
 
     assert_near(*both("moe", *routes(tokens, 128), *matrices, **options), cast)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cast", "activation", "hidden", "inner"),
+    [
+        ("fp8", GROUP, "silu", 2048, 256),
+        ("fp8", GROUP, "swigluoai", 2272, 64),
+        ("fp8", GROUP, "relu2", 4352, 128),
+        ("fp8 64", GROUP, "situ", 2112, 64),
+        ("channel", TOKEN, "swigluoai", 2048, 48),
+        ("channel", GROUP, "clamped_silu", 2304, 144),
+        ("tensor", None, "swigluoai_halves", 2048, 32),
+    ],
+)
+@pytest.mark.parametrize("tokens", [1, *(pytest.param(n, marks=pytest.mark.gpu) for n in (3, 9))])
+def test_few_routes_split_a_long_k_of_fp8_weights(kind, cast, activation, hidden, inner, tokens):
+    """With the map, this rank expects a quarter of the routes, so nine tokens' are few too."""
+    n = inner if activation == "relu2" else 2 * inner
+    matrices = weight(kind, 3, n, hidden), weight(kind, 3, hidden, inner)
+    options = {"gate_up_bias": randn(3, n), "input_quant": cast, "pow2_scale": inner == 144}
+    options |= {"activation": activation, **ACTIVATIONS[activation]}
+    options |= {"weights_on_input": activation in ("relu2", "situ")}
+    options["expert_map"] = torch.tensor([2, -1, 0, 1, *[-1] * 8], device=DEVICE)
+
+    with mock.patch.object(splits, "activated", wraps=splits.activated) as activated:
+        got, want = both("moe", *routes(tokens, hidden, 4), *matrices, **options)
+
+    assert_near(got, want, cast)
+    assert activated.called == runtime.target_of(got.device).fp8_dot
 
 
 @pytest.mark.parametrize(("kind", "cast"), [("fp8", GROUP), ("channel", TOKEN)])

@@ -99,6 +99,9 @@ CASES = {
     "runs of a long K": lambda patch: grouped(patch, tiles(64, 64, 1, run=3), (70, 3)),
     "dense runs": lambda patch: dense(patch, tiles(64, 32, 1, 1, 2, run=3), m=70, n=96, k=256),
     "narrow layer": lambda patch: layer(patch, tiles(64, 64, 1, 2), None, tokens=20, inner=128),
+    "split layer": lambda patch: layer(
+        patch, tiles(64, 64, 1, 2, splits=2), None, tokens=1, hidden=512, inner=128
+    ),
     "layer with a cast": lambda patch: layer(
         patch, tiles(64, 64, 1, 2), tiles(64, 128, 1, 2, resident=2, run=2), tokens=20
     ),

@@ -57,6 +57,7 @@ def kinds():
     """Return a kernel's name and a call for each structure of code that the tile rules lead to."""
     found = {
         "dense, copied scales": ("fp8_block_gemm", dense, 4096, 2176, 7168, False),
+        "gate_up, split": ("fp8_grouped_gemm", layer, 1, 256, 7168, 256),
         "dense, unaligned result": ("fp8_block_gemm", dense, 128, 7170, 512),
     }
 

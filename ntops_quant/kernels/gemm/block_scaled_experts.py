@@ -1,7 +1,7 @@
 """The block-scaled GEMM by expert, and its gated form for an expert layer's first projection.
 
-A program owns a tile of one expert's rows and `block_n` of its outputs. The rows of `a` and `y` are
-sorted by expert, unless `x_rows` and `y_rows` say where each lies.
+A program owns a tile of one expert's rows and `block_n` of its outputs, for one of `splits` runs of
+K. The rows of `a` and `y` are sorted by expert, unless `x_rows` and `y_rows` say where each lies.
 """
 
 import functools
@@ -31,11 +31,11 @@ class _Tiling:
 
     def __init__(
         self, y, input_weights, route_weights, x_rows, y_rows, *tables,
-        routing, repeat, blocks, block_n, step,
+        routing, repeat, blocks, block_n, step, steps, splits,
     ):  # fmt: skip
         self._blocks, self._height, self._width, self._step = blocks, routing.most, block_n, step
         self._x_rows, self._y_rows, self._repeat = x_rows, y_rows, repeat
-        self._across = -(-y.shape[1] // block_n)
+        self._across, self._each, self._splits = -(-y.shape[-1] // block_n), steps, splits
         rows = y.shape[0] // routing.experts if routing.kind == "uniform" else y.shape[0]
         self._runs = routing.segments(rows, *tables)
         self.input_weights = self._rows(input_weights.flatten().unsqueeze(1), x_rows, 1)
@@ -54,14 +54,19 @@ class _Tiling:
 
     def right(self, b, scales, bias):
         b, scales = self._steps(*map(self._runs.experts, (b, scales)), self._blocks[1], self._width)
-        bias = self._spread(self._runs.experts(bias).unsqueeze(1).tile((1, 1, self._width)), 1)
+        bias = self._runs.experts(bias).unsqueeze(1).tile((1, 1, self._width))
+        bias.dtype = bias.dtype.squeeze(0)
+        bias = bias.pad(((0, 0), (0, self._splits - 1), (0, 0)))  # The first split alone adds it.
 
         return b, *block_scaled.by_reach(scales, self._blocks[1]), bias
 
     def _rows(self, tensor, order, width):
         tensor = self._runs.rows(gathered(tensor, order))
+        tensor = tensor if tensor.ndim == 4 else tensor.unsqueeze(2)  # The axis of splits.
+        tensor = tensor.tile((1, self._height, 1, width))
+        tensor.dtype = tensor.dtype.squeeze((0, 2))
 
-        return self._spread(tensor.tile((1, self._height, width)), 1)
+        return self._spread(tensor.squeeze(1))
 
     def _steps(self, matrices, scales, block, rows):
         tiles = matrices.tile((1, rows, self._step))
@@ -71,14 +76,15 @@ class _Tiling:
 
         for tensor in (tiles, block_scales(scales, block, matrices.shape, (rows, self._step))):
             tensor.dtype = tensor.dtype.squeeze(0)
+            tensor = tensor.tile((1, 1, self._each))
+            tensor.dtype = tensor.dtype.squeeze((0, 1))
 
-            yield self._spread(tensor.tile((1, 1, -1)), 2, (0, 1))
+            yield self._spread(tensor.permute((0, 2, 1)))
 
-    def _spread(self, tensor, axis, inner=0):
-        tensor.dtype = tensor.dtype.squeeze(inner)
-        tensor = tensor.squeeze(axis)
+    def _spread(self, tensor):
+        sizes = zip(tensor.shape[1:], (self._splits, self._across), strict=True)
 
-        return tensor.expand((-1, self._across)) if tensor.shape[1] == 1 else tensor
+        return tensor.expand((-1, *(wanted if size == 1 else -1 for size, wanted in sizes)))
 
 
 def arrangement(y, a, scale_a, b, scale_b, bias, cast, activate, *tables, **options):
@@ -156,8 +162,11 @@ def premake(
     cast: DeviceFunction | None,
     block_n: int,
     step: int,
+    splits: int,
 ) -> Pair:
     """The weights are `[E, N, K]`, and each row of `a` stands for `repeat` rows.
+
+    With several `splits`, `y` is `[M, splits, N]`.
 
     If it is `gated`, `cast` is for the results: a tile's row is one group. If not, `cast` and
     `decoders` are as in `block_scaled.premake`.
@@ -174,12 +183,13 @@ def premake(
             optional(Tensor(shape=(experts, n), other=0, name=f"bias_{name}")),
         )
 
-    y = Tensor(shape=(None, n), name="y")
+    y = Tensor(shape=(None, splits, n) if splits > 1 else (None, n), name="y")
     a = decoded(Tensor(shape=(None, k), other=0.0, name="a"), decoders[0])
     scale_a = optional(scales("scale_a", None, -(-k // ak)))
     tables = *routing.by_row(), *routing.tables()
     options: dict[str, Any] = {"routing": routing, "repeat": repeat, "blocks": blocks}
     options |= {"block_n": block_n, "step": step}
+    options |= {"steps": -(-k // (step * splits)), "splits": splits}
 
     if not gated:
         tensors = y, a, scale_a, *weights("b"), *constants(cast=cast, activate=activate), *tables

@@ -48,28 +48,42 @@ def premake(*, n: int, splits: int, block: int) -> Pair:
     return functools.partial(arrangement, block=block), application, tensors
 
 
-def arrangement_gated(y, gates, ups, *rest, block):
-    return y.tile((1, block)), _by_split(gates, block), _by_split(ups, block), *rest
+def arrangement_gated(y, y_scales, gates, ups, *rest, block):
+    y, y_scales = y.tile((1, block)), y_scales.tile((1, 1))
+
+    return y, y_scales, _by_split(gates, block), _by_split(ups, block), *rest
 
 
 @named("sum_gated_splits")
-def application_gated(y, gates, ups, alpha, limit, activate):
+def application_gated(y, y_scales, gates, ups, alpha, limit, activate, cast):
     g, u = gates[0], ups[0]
 
     for i in ntl.static_range(1, gates.shape[0]):
         g += gates[i]
         u += ups[i]
 
-    y = activate(g, u, alpha, limit)
+    values = activate(g, u, alpha, limit)
+
+    if cast is not None:
+        values, scales = cast(values)
+        y_scales = scales
+
+    y = values
 
 
-def premake_gated(*, n: int, splits: int, block: int, activate: DeviceFunction) -> Pair:
-    """This is for an expert layer's first projection, whose activation needs the whole sums."""
+def premake_gated(
+    *, n: int, splits: int, block: int, activate: DeviceFunction, cast: DeviceFunction | None
+) -> Pair:
+    """This is for an expert layer's first projection, whose activation needs the whole sums.
+
+    `cast` turns each block of results into one group of FP8 codes.
+    """
     tensors = (
         Tensor(shape=(None, n), name="y"),
+        optional(Tensor(shape=(None, -(-n // block)), name="y_scales")),
         *(Tensor(shape=(splits, None, n), other=0, name=name) for name in ("gates", "ups")),
         *(Tensor(0, name=name) for name in ("alpha", "limit")),
-        *constants(activate=activate),
+        *constants(activate=activate, cast=cast),
     )
 
     return functools.partial(arrangement_gated, block=block), application_gated, tensors
