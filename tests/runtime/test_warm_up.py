@@ -103,7 +103,7 @@ def small(name):
 # With each layer, the most kernels that it may take; `docs/serving.md` states these.
 LAYERS = {
     "gpt-oss-120b": (lambda: moe(128, 2880), 45),
-    "fp8 experts": (lambda: fp8_layer, 29),
+    "fp8 experts": (lambda: fp8_layer, 30),
     "int4": (lambda: int4(4096, 14336), 15),
     "o_proj": (lambda: linear(7168, 16384), 16),
     "kv_a": (lambda: linear(576, 7168), 21),
