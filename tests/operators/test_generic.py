@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import ntops_quant as nq
-from ntops_quant import reference, runtime
+from ntops_quant import reference, runtime, tuning
 from ntops_quant.formats.mxfp4 import tile
 from ntops_quant.layers import splits
 from ntops_quant.reference import weights
+from ntops_quant.runtime.target import HOPPER
 from tests.support import (
     BF16,
     DEVICE,
@@ -178,6 +179,15 @@ def test_few_routes_split_a_long_k_of_fp8_weights(kind, cast, activation, hidden
 
     assert_near(got, want, cast)
     assert activated.called == runtime.target_of(got.device).fp8_dot
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "int4 zeros"])
+def test_few_routes_take_long_steps_through_wide_4_bit_weights(kind):
+    tiles = tuning.mxfp4_grouped_gemm(16, 2, 1088, 2048, "plain", True, HOPPER)
+    matrix, offs = weight(kind, 2, 1088, 2048), torch.tensor([0, 16], device=DEVICE)
+
+    assert tiles.block_k == 256
+    assert_close(*both("grouped_gemm", randn(16, 2048), matrix, offs), BF16, 2**-9)
 
 
 @pytest.mark.parametrize(("kind", "cast"), [("fp8", GROUP), ("channel", TOKEN)])
