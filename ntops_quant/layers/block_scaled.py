@@ -11,7 +11,7 @@ from ntops_quant.language.functions import DeviceFunction
 from ntops_quant.layers import block_scaled_gemm as gemm
 from ntops_quant.layers import splits
 from ntops_quant.layers.activation import Activation
-from ntops_quant.layers.cast import Cast
+from ntops_quant.layers.cast import Cast, empty_results
 from ntops_quant.layers.rows import Rows
 
 
@@ -48,17 +48,12 @@ class BlockScaled(NamedTuple):
         if tiles.splits > 1:
             return splits.activated(x, self._partials(a, rows, tiles), activation, next_cast)
 
-        shape = rows.count, b.values.shape[1]
-        options: dict[str, Any] = {"launch_dependents_early": not rows.few, "activate": relu2}
-
         # A tile as wide as a group casts its results. Narrower ones leave that to the next GEMM.
-        if two and next_cast and tiles.block_n == next_cast.group:
-            hidden = next_cast.empty(x, *shape)
-            options["cast"] = next_cast.of_results(x.dtype, rows.target)
-            y = hidden.values.view(torch.uint8)
-        else:
-            hidden = Scaled(y := runtime.empty(x, shape))
+        casts = two and next_cast and tiles.block_n == next_cast.group
+        shape = rows.count, b.values.shape[1]
+        hidden, y, cast = empty_results(x, shape, next_cast if casts else None)
 
+        options = {"launch_dependents_early": not rows.few, "activate": relu2, "cast": cast}
         options |= {"name": "", "activate": activation.of(gated)} if two else {}
         arguments = {"scale_y": hidden.scale, **activation.scalars} if two else {}
         gemm.by_expert(a, weights, rows, tiles, "gate_up", options, y=y, **arguments)

@@ -72,10 +72,25 @@ class Cast(NamedTuple):
         return bound(fp8.cast_operand, pow2=self.rule == "pow2 group", native=target.fp8_dot)
 
     def of_results(self, dtype: torch.dtype, target: runtime.Target) -> DeviceFunction:
-        """Return the function by which the GEMM before casts its results, rounded to `dtype`."""
+        """Return the function by which the kernel before casts its results, rounded to `dtype`."""
         options = {"dtype": in_kernel(dtype), "interleave": self.interleave, "ptx": target.ptx}
 
         return bound(fp8.cast_rows, **options, **self.of_operand(target).keywords)
+
+
+def empty_results(
+    like: torch.Tensor, shape: tuple[int, int], cast: Cast | None
+) -> tuple[Scaled, torch.Tensor, DeviceFunction | None]:
+    """Allocate the results of a kernel that may `cast` them. Otherwise they have `like`'s dtype.
+
+    Also return the tensor that the kernel writes, and its function for the cast.
+    """
+    if cast is None:
+        return Scaled(y := runtime.empty(like, shape)), y, None
+
+    results, target = cast.empty(like, *shape), runtime.target_of(like.device)
+
+    return results, results.values.view(torch.uint8), cast.of_results(like.dtype, target)
 
 
 def cast_groups(

@@ -7,7 +7,7 @@ from ntops_quant.formats.operands import Scaled
 from ntops_quant.kernels.device.activation import gated
 from ntops_quant.kernels.gemm import sum_splits
 from ntops_quant.layers.activation import Activation
-from ntops_quant.layers.cast import Cast
+from ntops_quant.layers.cast import Cast, empty_results
 
 
 def add_up(y: torch.Tensor, partials: torch.Tensor, bias: torch.Tensor | None) -> None:
@@ -25,13 +25,8 @@ def activated(
     """Return the activations in the dtype of `x`, or cast if a program's block is one group."""
     gates, ups = activation.split(partials, 2)
     (count, rows, n), target, tiles = gates.shape, runtime.target_of(x.device), tuning.GATED_SUM
-
-    if next_cast and next_cast.group == tiles.block:
-        hidden, cast = next_cast.empty(x, rows, n), next_cast.of_results(x.dtype, target)
-        y = hidden.values.view(torch.uint8)
-    else:
-        hidden, cast = Scaled(y := runtime.empty(x, (rows, n))), None
-
+    casts = next_cast and next_cast.group == tiles.block
+    hidden, y, cast = empty_results(x, (rows, n), next_cast if casts else None)
     runtime.kernel(
         sum_splits.premake_gated,
         target,

@@ -11,7 +11,7 @@ from ntops_quant.kernels.gemm import weight_only
 from ntops_quant.language.functions import DeviceFunction
 from ntops_quant.layers import splits
 from ntops_quant.layers.activation import Activation
-from ntops_quant.layers.cast import Cast, decoded
+from ntops_quant.layers.cast import Cast, decoded, empty_results
 from ntops_quant.layers.rows import Rows
 
 
@@ -61,13 +61,8 @@ class WeightOnly(NamedTuple):
 
         # A tile whose results are one whole group casts them, if the next product is in FP8.
         whole = 0 if n % tiles.block_n else tiles.block_n // activation.rows
-
-        if next_cast and next_cast.interleave and whole == next_cast.group:
-            hidden, cast = next_cast.empty(x, *shape), next_cast.of_results(x.dtype, rows.target)
-            y = hidden.values.view(torch.uint8)
-        else:
-            hidden, cast = Scaled(y := runtime.empty(x, shape)), None
-
+        casts = next_cast and next_cast.interleave and whole == next_cast.group
+        hidden, y, cast = empty_results(x, shape, next_cast if casts else None)
         results = Scaled(y[:, None], hidden.scale)
         self._launch(results, a, rows, tiles, "gate_up", False, activation, cast)
 

@@ -32,14 +32,10 @@ def dense(weight, m, n):
     nq.linear(meta(m, 2048), weight(n, 2048))
 
 
-def layer(weight, tokens, **options):
-    routes = meta(tokens, 4).int(), meta(tokens, 4, dtype=F32)
-    nq.moe(meta(tokens, 2048), *routes, weight(32, 2048, 2048), weight(32, 2048, 1024), **options)
-
-
-def narrow_layer(weight, tokens):
-    routes = meta(tokens, 8).int(), meta(tokens, 8, dtype=F32)
-    nq.moe(meta(tokens, 7168), *routes, weight(384, 512, 7168), weight(384, 7168, 256))
+def layer(weight, tokens, experts=32, hidden=2048, inner=1024, top=4, **options):
+    routes = meta(tokens, top).int(), meta(tokens, top, dtype=F32)
+    matrices = weight(experts, 2 * inner, hidden), weight(experts, hidden, inner)
+    nq.moe(meta(tokens, hidden), *routes, *matrices, **options)
 
 
 # A call, and which of its GEMMs to compile.
@@ -49,7 +45,7 @@ KINDS = {
     "gathered, few rows": (lambda: layer(mxfp4, 16), 0),
     "gathered, wide": (lambda: layer(mxfp4, 8192, activation="swigluoai", limit=7.0), 0),
     "scattered, short": (lambda: layer(int4_weight, 16), 1),
-    "scattered, in runs": (lambda: narrow_layer(int4_weight, 8192), 1),
+    "scattered, in runs": (lambda: layer(int4_weight, 8192, 384, 7168, 256, 8), 1),
     "FP8 by group": (lambda: layer(mxfp4, 8192, input_quant="fp8_per_group"), 0),
     "FP8 by token": (lambda: layer(int4_weight, 8192, input_quant="fp8_per_token"), 1),
 }

@@ -108,7 +108,7 @@ def filling(fill: Callable[[bool], list[str]], schedule: Pipeline, iterations: i
 class Writer:
     def __init__(self, form: Form, variant: Variant) -> None:
         self._form, self._variant, self._loop = form, variant, form.loop
-        self._groups, self._steps, self._stages, self._band = variant.schedule[:4]
+        self._groups, self._steps, self._stages = variant.schedule[:3]
         self._iterations = form.loop.steps // self._steps
 
     def _lowering(self, layout: str, rank: int = 2) -> tiles.Lowering:
