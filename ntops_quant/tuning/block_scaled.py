@@ -41,6 +41,7 @@ class Fp8Tiles(NamedTuple):
     evict_first: bool = False  # This and the rest are the `Pipeline`'s.
     run: int = 1
     prefetch_steps: int = 0
+    whole_tiles: bool = False
 
     def settings(self) -> dict[str, Any]:
         """Return what `runtime.kernel` takes for the pair and for the back ends."""
@@ -53,6 +54,7 @@ class Fp8Tiles(NamedTuple):
             self.evict_first,
             self.run,
             self.prefetch_steps,
+            self.whole_tiles,
         )
 
         return {

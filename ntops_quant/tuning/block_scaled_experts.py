@@ -42,7 +42,13 @@ def fp8_experts(
 
     tiles = tiles or _transposed(per_expert, waves < 1, experts, role, target)
 
-    return tiles._replace(evict_first=per_expert <= _STREAMING_ROWS)
+    streams = per_expert <= _STREAMING_ROWS
+
+    # The rows past an expert's last cost more than the fence where the tiles are half empty, or
+    # where few tiles share them. The gate and up rows are gathered, so TMA cannot load those.
+    whole = bool(tiles.groups) and not streams and n > 4 * 128 and role != "gate_up"
+
+    return tiles._replace(evict_first=streams, whole_tiles=whole)
 
 
 def _for_latency(waves: float, k: int, role: str, tma: bool) -> Fp8Tiles | None:

@@ -3,7 +3,14 @@ import math
 import pytest
 import torch
 
-from ntops_quant import fp8_grouped_gemm, fp8_moe, reference
+from ntops_quant import (
+    fp8_grouped_gemm,
+    fp8_moe,
+    fp8_quant_per_group,
+    grouped_gemm,
+    pack_fp8_weight,
+    reference,
+)
 from tests.calls import scales
 from tests.support import (
     BF16,
@@ -115,6 +122,31 @@ def test_grouped_gemm_takes_any_strides_formats_and_scales(counts):
         assert_close(fp8_grouped_gemm(**arguments | views), want, F16)
 
     assert_same_bits(fp8_grouped_gemm(**arguments | {n: as_e8m0(powers[n]) for n in powers}), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [128, 256, 2048])
+def test_a_whole_tile_keeps_the_rows_after_its_experts_to_themselves(k):
+    """Tiles that TMA loads reach into the next expert's rows, and past the end of the input."""
+    arguments = grouped([300, 0, 5, 129, 250], 640, k)
+    want = check_grouped(arguments)
+    arguments["a"].view(torch.uint8)[300:305] = arguments["a"].view(torch.uint8)[600:] = 0x7F
+    arguments["offs"][-1] = 600
+    got = fp8_grouped_gemm(**arguments, out=torch.full_like(want, 7.0))
+
+    assert got[300:305].isnan().all() and (got[600:] == 7).all()
+    assert_same_bits(got[:300], want[:300])
+    assert_same_bits(got[305:600], want[305:600])
+
+
+@pytest.mark.gpu
+def test_equal_runs_of_many_rows_give_the_bits_of_offsets():
+    arguments = grouped([150] * 3, 640, 256)
+    weight = pack_fp8_weight(arguments["b"], arguments["scale_b"])
+    x, options = randn(3, 150, 256), {"input_quant": "fp8_per_group"}
+    arguments["a"], arguments["scale_a"] = fp8_quant_per_group(x.flatten(0, 1))
+
+    assert_same_bits(grouped_gemm(x, weight, **options).flatten(0, 1), check_grouped(arguments))
 
 
 @pytest.mark.parametrize("counts", [[2, 3], [70, 90]], ids=str)

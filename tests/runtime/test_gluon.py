@@ -85,6 +85,7 @@ CASES = {
     "scales by row": lambda patch: dense(patch, tiles(64, 64, 1, 2), m=5, tall=1, dtype=F32),
     "unaligned result": lambda patch: dense(patch, tiles(128, 64, 2, 2), n=70),
     "grouped": lambda patch: grouped(patch, tiles(128, 128, 2)),
+    "grouped by TMA": lambda patch: grouped(patch, tiles(128, 128, 2, whole_tiles=True)),
     "grouped, in two parts": lambda patch: grouped(patch, tiles(128, 128, 1, resident=2), k=128),
     "layer": lambda patch: layer(
         patch, tiles(64, 128, 1), tiles(64, 128, 1, 2, resident=2, prefetch_steps=6)

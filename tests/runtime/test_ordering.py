@@ -66,6 +66,7 @@ def kinds():
             kind = f"{role}, {tiles.block_m} rows in {tiles.groups}"
             kind += ", one stage" * (k == 128 * tiles.steps * tiles.splits)
             kind += ", in runs" * (tiles.run > 1)
+            kind += ", whole tiles" * tiles.whole_tiles
             kind += ", no cast" * (role == "gate_up" and tiles.block_n < 128)
             found.setdefault(kind, call)
 

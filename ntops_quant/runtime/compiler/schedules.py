@@ -33,6 +33,10 @@ class Pipeline(NamedTuple):
     # That kernel must not write what says where they lie, such as a table of tiles.
     prefetch_steps: int = 0
 
+    # TMA loads a segment's rows, and with its last tile whatever rows follow. Copying just the
+    # segment's reads less, but takes each row's address, and a fence before each stage's products.
+    whole_tiles: bool = False
+
     # These are for a right operand that is decoded. The warpgroups then stand side by side.
     heights: tuple[int, ...] = ()  # As in `Loop`.
     persistent: bool = True  # Without it, each tile has a program to itself.

@@ -8,6 +8,7 @@ from ntops_quant.runtime.compiler import product_loop, tiles
 from ntops_quant.runtime.compiler.front import Program, names, parse
 from ntops_quant.runtime.compiler.hopper.boxes import Box, box, segment_box
 from ntops_quant.runtime.compiler.product_loop import ProductLoop, tile_read
+from ntops_quant.runtime.compiler.schedules import Pipeline
 from ntops_quant.runtime.compiler.tiles import INDEX, LANE, Place
 from ntops_quant.runtime.fallbacks import require
 
@@ -40,8 +41,8 @@ class Form(NamedTuple):
     rows: str | None
 
 
-def of(program: Program, groups: int, steps: int, run: int) -> Form:
-    loop = product_loop.find(program)
+def of(program: Program, schedule: Pipeline) -> Form:
+    loop, groups = product_loop.find(program), schedule.groups
     operands = [loop.left, *(term.right for term in loop.terms)]
     scales = [term.factor for term in loop.terms if term.factor]
     require(tiles.fits_one_grid(program), "tiles of constant size, on one grid")
@@ -83,12 +84,12 @@ def of(program: Program, groups: int, steps: int, run: int) -> Form:
         and loop.width in (16, 32, 64, 128),
         f"one or two totals of {ROWS} rows for each warpgroup, and 16, 32, 64 or 128 columns",
     )
-    require(loop.steps % steps == 0, "a loop that fills whole stages")
+    require(loop.steps % schedule.steps == 0, "a loop that fills whole stages")
     require(not any(t.constexpr for t in program.tensors.values()), "no `constexpr` tensor")
 
     # By their addresses, since several factors may read one column.
     columns = {(id(p.tensor), *p.offsets): p for p in factors if p.shape == (loop.height, 1)}
-    require_runs(program, run, [left, *columns.values()])
+    require_runs(program, schedule.run, [left, *columns.values()])
     in_place = any(where.tensor is tensor for where in inputs for tensor in outputs)
     row = f"{INDEX}0 * {loop.height} + {LANE}0"
     movable = row in output.offsets and row in left.offsets and len(outputs) == 1 and not in_place
@@ -98,10 +99,9 @@ def of(program: Program, groups: int, steps: int, run: int) -> Form:
         for text in (*where.offsets, *where.conditions)
     )
 
-    # Beside three warpgroups, the loading warps have no registers for each row's address. So TMA
-    # reads on past a segment's end, and the results of those rows are masked.
+    # Beside three warpgroups, the loading warps have no registers for each row's address.
     filled = tiles.filled(program, loop)
-    whole = segment_box(left) if filled and groups == 3 else None
+    whole = segment_box(left) if filled and (schedule.whole_tiles or groups == 3) else None
 
     return Form(
         program,

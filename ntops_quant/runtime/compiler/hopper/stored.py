@@ -24,7 +24,7 @@ class Kernel:
     def __init__(
         self, program: Program, schedule: Pipeline, target: Target, launch_dependents_early: bool
     ) -> None:
-        self._form = form.of(program, schedule.groups, schedule.steps, schedule.run)
+        self._form = form.of(program, schedule)
         self._schedule, self._target, self._early = schedule, target, launch_dependents_early
         self._built: dict[Variant, launching.Built] = {}
 
